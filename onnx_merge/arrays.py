@@ -1,0 +1,82 @@
+"""Array types, and arrays that wait on disk until they are read."""
+
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feed = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """An array whose shape and type are known without reading it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Lazy":
+        return cls(array.shape, array.dtype, lambda: array)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Shelf:
+    """Holds arrays in memory up to `cap` bytes, and the rest in one nameless temporary file.
+
+    Space of either kind is reused once the `Lazy` that `keep` returned is dropped.
+    """
+
+    def __init__(self, cap: int) -> None:
+        self._room = cap
+        self._file: Any = None
+        self._end = 0
+        self._gaps: list[tuple[int, int]] = []  # (length, offset)
+
+    def keep(self, array: Array) -> Lazy:
+        size = array.nbytes
+        if size <= max(self._room, 1024) or array.dtype.hasobject:
+            self._room -= size
+            held = Lazy.of(array)
+            weakref.finalize(held, self._release, size)
+            return held
+        gap = min((gap for gap in self._gaps if gap[0] >= size), default=None)
+        if gap is None:
+            gap, self._end = (size, self._end), self._end + size
+        else:
+            self._gaps.remove(gap)
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the shelf)
+            weakref.finalize(self, self._file.close)
+        self._file.seek(gap[1])
+        self._file.write(np.ascontiguousarray(array).data)
+        shape, dtype = array.shape, array.dtype
+        held = Lazy(shape, dtype, lambda: self._read(gap[1], np.empty(shape, dtype)))
+        weakref.finalize(held.read, self._gaps.append, gap)
+        return held
+
+    def _release(self, size: int) -> None:
+        self._room += size
+
+    def _read(self, offset: int, into: Array) -> Array:
+        self._file.seek(offset)
+        self._file.readinto(into.data)
+        return into
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in ("float16", "float32", "float64", "bfloat16")

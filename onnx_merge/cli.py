@@ -1,0 +1,118 @@
+"""The command: a thin shell over the library."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .errors import OnnxMergeError
+from .options import CLUSTERINGS, METHODS, Options, Progress
+from .report.model import check_suffix
+from .report.words import printable
+
+FILE = click.Path(path_type=Path, readable=False)
+EPILOG = "Exit codes: 0 written; 1 unusable model or data; 2 usage; 3 target unreachable or gate failed."
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}, epilog=EPILOG)
+@click.argument("source", metavar="IN.onnx", type=FILE)
+@click.argument("out", metavar="[OUT.onnx]", type=FILE, required=False)
+@click.option("--retention", type=float, metavar="R", help="Keep share R of the units of each hidden group.")
+@click.option("--params", type=float, metavar="F", help="Keep at most share F of the parameters.")
+@click.option("--macs", type=float, metavar="F", help="Keep at most share F of the multiply-accumulates.")
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="E",
+    help="Alone: the smallest model within E. With a target: the gate; inf lifts it.",
+)
+@click.option(
+    "--data", type=FILE, metavar="PATH", help="Inputs, no labels: .npy, .npz, .csv, or a folder of feeds or images."
+)
+@click.option("--samples", type=int, metavar="N", help="How many inputs to use or synthesise.")
+@click.option("--seed", type=int, metavar="N", help="The same seed gives the same bytes.  [default: 0]")
+@click.option("--input-shape", multiple=True, metavar="NAME:1,3,224,224", help="The shape of a synthetic input.")
+@click.option("--input-range", multiple=True, metavar="[NAME:]LO,HI", help="The range of a synthetic input.")
+@click.option("--image-mean", metavar="M[,M,M]", help="Subtracted from images, after scaling them to 0..1.")
+@click.option("--image-std", metavar="S[,S,S]", help="Images are then divided by this.")
+@click.option("--method", type=click.Choice(METHODS), help="How to narrow.  [default: auto]")
+@click.option("--cluster", type=click.Choice(CLUSTERINGS), help="What m-av and m-logit cluster by.  [default: weight]")
+@click.option("--sparsity", type=float, metavar="S", help="First zero the smallest share S of the weights.")
+@click.option("--keep", multiple=True, metavar="GLOB", help="Leave the matching groups as they are.")
+@click.option("--layer", multiple=True, metavar="GLOB=R", help="Give the matching groups their own retention.")
+@click.option("--round-to", type=int, metavar="N", help="Make narrowed widths multiples of N.")
+@click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: CPU]")
+@click.option("--threads", type=int, metavar="N", help="Threads for onnxruntime and BLAS.  [default: all cores]")
+@click.option("--inspect", is_flag=True, help="List the groups and the smallest reachable size; write no model.")
+@click.option("--report", type=FILE, metavar="FILE", help="Write the full report, as .json or .html.")
+@click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
+@click.version_option(package_name="onnx-merge")
+def main(source: Path, out: Path | None, inspect: bool, report: Path | None, quiet: bool, **options: Any) -> None:
+    """Make a trained ONNX model smaller and faster. With no target, only dead and duplicate units go.
+
+    \b
+      onnx-merge in.onnx out.onnx --retention 0.3
+      onnx-merge in.onnx out.onnx --macs 0.5 --data inputs.npy
+      onnx-merge in.onnx --inspect
+    """
+    if inspect == (out is not None):
+        raise click.UsageError(
+            "--inspect writes no model: leave out OUT.onnx" if inspect else "give OUT.onnx, or --inspect"
+        )
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        summary = _run(source, out, report, quiet, options)
+    except OnnxMergeError as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(error.exit_code)
+    if not quiet:
+        encoding = sys.stdout.encoding
+        click.echo(str(summary).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _stop(number: int, frame: object) -> None:
+    """Unwind, so that temporary files are removed. A second signal must not interrupt that."""
+    for other in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(other, signal.SIG_IGN)
+    click.echo("Stopped.", err=True)
+    sys.exit(128 + number)
+
+
+def _run(source: Path, out: Path | None, page: Path | None, quiet: bool, options: dict[str, Any]) -> object:
+    Options.of(options)  # a usage error need not wait for the imports below
+    html = page is not None and check_suffix(page) == ".html"
+    if page and page.resolve() in (source.resolve(), out and out.resolve()):
+        raise click.UsageError("--report needs a file of its own")
+    from . import api
+    from .model.save import check_writable, staged
+
+    for path in filter(None, (out, page)):
+        check_writable(path)
+    with _progress_bar(quiet) as progress:
+        result = api.compress(source, progress=progress, **options) if out else None
+        report = result.report if result else api.inspect(source, predict=html, progress=progress, **options)
+    with ExitStack() as stack:
+        if page:  # written first and renamed last, so that a failure of either leaves both as they were
+            stack.enter_context(staged(page)).write_bytes(report.render(page))
+        if result and out:
+            result.save(out)
+    return report
+
+
+@contextmanager
+def _progress_bar(quiet: bool) -> Iterator[Progress | None]:
+    """On a terminal only: a log gets none."""
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    with Bar(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Loading", total=None)
+        yield lambda name, done, total: bar.update(task, description=name, completed=done, total=total)

@@ -1,0 +1,1 @@
+"""Calibration inputs, read or synthesised."""

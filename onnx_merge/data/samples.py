@@ -1,0 +1,91 @@
+"""An ordered set of calibration samples, and the batches that it is run in."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from ..arrays import Array, Feed
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    read: Callable[[], Feed]
+
+    @classmethod
+    def of(cls, feed: Feed) -> "Batch":
+        return cls(1, lambda: feed)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Samples of one shape. `read` takes row numbers, and gives arrays `[rows, *shape]`."""
+
+    count: int
+    shapes: dict[str, tuple[int, ...]]  # of the feed that one sample makes
+    read: Callable[[Array], Feed]
+
+    @classmethod
+    def of(cls, arrays: Feed) -> "Block":
+        count = len(next(iter(arrays.values())))
+        return cls(
+            count, {n: x.shape[1:] for n, x in arrays.items()}, lambda rows: {n: x[rows] for n, x in arrays.items()}
+        )
+
+
+class Samples:
+    def __init__(self, items: Iterable[tuple[Block, int]]) -> None:
+        self.items = list(items)
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> "Samples":
+        return cls((block, row) for block in blocks for row in range(block.count))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, which: slice | Sequence[int] | Array) -> "Samples":
+        return Samples(self.items[which] if isinstance(which, slice) else (self.items[at] for at in which))
+
+    def __add__(self, other: "Samples") -> "Samples":
+        return Samples(self.items + other.items)
+
+    @property
+    def stackable(self) -> bool:
+        return all(shape[:1] == (1,) for block in {block for block, _ in self.items} for shape in block.shapes.values())
+
+    def alike(self) -> list["Samples"]:
+        """The samples, parted by their shapes."""
+        found: dict[object, list[tuple[Block, int]]] = {}
+        for item in self.items:
+            found.setdefault(tuple(item[0].shapes.items()), []).append(item)
+        return [Samples(items) for items in found.values()]
+
+    def feed(self) -> Feed:
+        """All the samples as one feed. If there are several, they must be alike and stackable."""
+        runs = itertools.groupby(self.items, lambda item: item[0])
+        parts = [block.read(np.array([row for _, row in run])) for block, run in runs]
+        feed = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+        return {name: x[0, ...] if len(self) == 1 else x[:, 0] for name, x in feed.items()}
+
+    def batches(self, size: int, prepare: Callable[[Feed], Feed] = dict) -> list[Batch]:
+        """Batches of one shape each. Shapes take turns, so that the first few batches are a fair sample."""
+        found = []
+        for alike in self.alike():
+            found += [
+                ((start + size / 2) / len(alike), alike[start : start + size]) for start in range(0, len(alike), size)
+            ]
+        found.sort(key=lambda pair: min(pair[0], 1))
+        return [Batch(len(part), partial(lambda part: prepare(part.feed()), part)) for _, part in found]
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for batch in self.batches(1 + 63 * self.stackable):
+            for x in batch.read().values():
+                digest.update(str(x.tolist()).encode() if x.dtype.hasobject else np.ascontiguousarray(x).data)
+        return digest.hexdigest()

@@ -1,0 +1,41 @@
+"""Every failure that the library raises, with the command's exit code for it."""
+
+
+class OnnxMergeError(Exception):
+    """The base of all failures. The message names the cause and, where there is one, the remedy."""
+
+    exit_code = 1
+
+
+class ModelError(OnnxMergeError):
+    """The model cannot be read, checked or run."""
+
+
+class DataError(OnnxMergeError):
+    """The calibration inputs cannot be read or do not fit the model."""
+
+
+class OutputError(OnnxMergeError):
+    """A file cannot be written."""
+
+
+class UsageError(OnnxMergeError):
+    """The options are out of range or contradict each other."""
+
+    exit_code = 2
+
+
+class TargetError(OnnxMergeError):
+    """The target cannot be reached."""
+
+    exit_code = 3
+
+
+class GateError(TargetError):
+    """The narrowed model is too far from the original, or its distance could not be measured."""
+
+
+def one_line(error: object, limit: int = 400) -> str:
+    """Another library's message, fit to be part of ours."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

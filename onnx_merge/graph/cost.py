@@ -1,0 +1,100 @@
+"""Parameters and multiply-accumulates as functions of the groups' widths."""
+
+from math import prod
+
+import numpy as np
+
+from ..arrays import Array, is_float
+from ..methods.cost import Cost, Factor, Term
+from .groups import Structure
+from .net import Node
+
+
+def _factor(structure: Structure, labels: Array | None) -> Factor:
+    """The share of a value's elements that each unit of each group holds."""
+    if labels is None:
+        return {}
+    groups, counts = np.unique(structure.group_of[structure.unit[labels]], return_counts=True)
+    return {int(g): n / labels.size / structure.groups[g].width for g, n in zip(groups, counts) if g >= 0}
+
+
+def _widths(structure: Structure) -> Array:
+    return np.array([group.width for group in structure.groups], int)
+
+
+def node_macs(structure: Structure, node: Node) -> int:
+    """Multiply-accumulates of one node, at the size that the net was observed at."""
+    shape = structure.seen.shape
+    if node.op in ("MatMul", "FusedMatMul"):
+        return prod(shape[node.outputs[0]]) * shape[node.inputs[0]][-1]
+    if node.op == "Gemm":
+        return prod(shape[node.outputs[0]]) * shape[node.inputs[0]][0 if node.attrs.get("transA") else 1]
+    if node.op == "Conv":
+        return prod(shape[node.outputs[0]]) * prod(shape[node.inputs[1]][1:])
+    if node.op == "ConvTranspose" or (node.op == "Attention" and node.domain):
+        return prod(shape[node.inputs[0]]) * prod(shape[node.inputs[1]][1:])
+    return 0
+
+
+def macs(structure: Structure) -> Cost:
+    """Multiply-accumulates for one sample."""
+    t, terms = structure.trace, []
+    for node in structure.net.nodes.values():
+        if size := node_macs(structure, node):
+            if node.key in structure.layers:
+                sides = t.rows[node.key], t.columns.get(node.key)
+                terms.append(Term(size, _factor(structure, sides[0]), _factor(structure, sides[1])))
+            else:
+                terms.append(Term(size, _factor(structure, t.labels.get(node.outputs[0])), {}))
+    return Cost(_widths(structure), terms)
+
+
+def params(structure: Structure, total: int) -> Cost:
+    """An upper bound on the stored float elements, of which the net as loaded has `total`.
+
+    An edited constant becomes a copy; the original goes only when none of its users is left.
+    """
+    net, t = structure.net, structure.trace
+    edited: dict[tuple[int, int], Term] = {}
+    for cut in t.cuts:
+        value = net.constant(net.nodes[cut.key].inputs[cut.index])
+        axes = [axis - cut.labels.ndim for axis in structure.unit_axes(cut.labels)]
+        if value and is_float(value.dtype) and axes and -axes[0] <= len(value.shape) and value.shape[axes[0]] > 1:
+            edited[cut.key, cut.index] = Term(value.size, _factor(structure, cut.labels), {})
+    readers = _readers(structure)
+    shared = {use for uses in readers.values() if len(uses) > 1 for use in uses}
+    biases = []
+    for layer in structure.layers.values():
+        rows, columns = _factor(structure, t.rows[layer.key]), _factor(structure, t.columns.get(layer.key))
+        edited[layer.key, layer.kernel.weight] = Term(prod(structure.seen.shape[layer.weight_name(net)]), rows, columns)
+        slot = layer.bias_slot(net)
+        if slot is None or slot in shared or slot not in edited:
+            own = net.constant(net.nodes[slot[0]].input(slot[1])) if slot else None
+            if slot in shared or own is None or own.size < layer.units:  # a refit may create, widen or copy the bias
+                biases.append(Term(layer.units, rows, {}, optional=True))
+    index = {use: at for at, use in enumerate(edited)}
+    originals = [
+        (value.size, [index[use] for use in uses])
+        for name, uses in readers.items()
+        if (value := net.constant(name)) and is_float(value.dtype) and all(use in index for use in uses)
+    ]
+    fixed = total - sum(size for size, _ in originals)
+    return Cost(_widths(structure), [*edited.values(), *biases], fixed, originals)
+
+
+def _readers(structure: Structure) -> dict[str, list[tuple[int, int]]]:
+    """For each stored tensor, the node inputs that it reaches through constant values."""
+    net = structure.net
+    readers: dict[str, list[tuple[int, int]]] = {name: [(-1, -1)] for name in net.outputs}
+    for node in net.nodes.values():
+        if not net.constant(node.outputs[0]):
+            for index, name in enumerate(node.inputs + node.captures):
+                for source in net.stored_behind(name) if net.constant(name) else ():
+                    readers.setdefault(source, []).append((node.key, index))
+    return readers
+
+
+def shared_weights(structure: Structure) -> set[int]:
+    """The keys of the layers whose weight something else reads too."""
+    shared = {use for uses in _readers(structure).values() if len(uses) > 1 for use in uses}
+    return {key for key, layer in structure.layers.items() if (key, layer.kernel.weight) in shared}

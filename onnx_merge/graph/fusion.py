@@ -1,0 +1,70 @@
+"""Fused nodes are read as their parts and written whole again, so that nothing else needs to know them.
+
+The parts are the weighted op, an Add of a computed operand (FusedConv's Z, Gemm's C), and the activation.
+"""
+
+from collections.abc import Container, Iterator, Mapping
+
+import onnx
+from onnx import TensorProto, helper
+
+MARK = "/onnx_merge_part"
+_FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
+_ADDEND = {"Conv": 3, "Gemm": 2}
+
+
+def split(node: onnx.NodeProto, constants: Container[str], opset: int) -> list[onnx.NodeProto]:
+    """The parts of a fused node, or the node itself."""
+    op = _FUSED.get(node.op_type) if node.domain == "com.microsoft" else "Gemm" if node.op_type == "Gemm" else None
+    if op is None or (op == node.op_type and node.domain):
+        return [node]
+    attrs = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    inputs, position, stem = list(node.input), _ADDEND[op], node.output[0] + MARK
+    addend = inputs[position] if len(inputs) > position else ""
+    computed = bool(addend) and (
+        op == "Conv" or (addend not in constants and attrs.get("beta", 1) == 1 and opset >= 11)
+    )
+    if op == node.op_type and not computed:
+        return [node]
+    core = helper.make_node(op, inputs[:position] if computed else inputs, [stem + "0"], node.name)
+    core.attribute.extend(a for a in node.attribute if not a.name.startswith("activation"))
+    parts = [core]
+    if computed:
+        parts.append(helper.make_node("Add", [stem + "0", addend], [stem + "1"]))
+    if activation := attrs.get("activation", b"").decode():
+        values = attrs.get("activation_params", [])
+        named = dict(zip(("min", "max") if activation == "Clip" else ("alpha", "beta"), values))
+        named |= {
+            name: attrs[f"activation_{name}"] for name in ("alpha", "beta", "gamma") if f"activation_{name}" in attrs
+        }
+        operands = [parts[-1].output[0]]
+        if activation == "Clip" and opset >= 11:
+            for name in list(named):
+                tensor = helper.make_tensor("", TensorProto.FLOAT, [], [named.pop(name)])
+                parts.append(helper.make_node("Constant", [], [stem + name], value=tensor))
+                operands.append(stem + name)
+        parts.append(helper.make_node(activation, operands, [stem + "2"], **named))
+    parts[-1].output[0] = node.output[0]
+    return parts
+
+
+def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Undo `split`. `fused` holds the original nodes by the name of their output."""
+    parts: dict[str, list[onnx.NodeProto]] = {}
+    for node in nodes:
+        whole = node.output[0].split(MARK)[0]
+        if whole not in fused:
+            yield node
+            continue
+        parts.setdefault(whole, []).append(node)
+        if node.output[0] == whole:
+            core = next(part for part in parts[whole] if part.op_type in _ADDEND)
+            joined = onnx.NodeProto()
+            joined.CopyFrom(fused[whole])
+            joined.input[:] = core.input
+            for add in (part for part in parts[whole] if part.op_type == "Add"):
+                joined.input.extend([""] * (_ADDEND[core.op_type] - len(joined.input)) + [add.input[1]])
+            joined.ClearField("attribute")
+            joined.attribute.extend(core.attribute)
+            joined.attribute.extend(a for a in fused[whole].attribute if a.name.startswith("activation"))
+            yield joined

@@ -1,0 +1,163 @@
+"""Groups: the sets of interchangeable units that the trace leaves, each with its producers and consumers."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ..arrays import Array
+from .layers import Layer, find_layers
+from .net import Net, subgraphs
+from .observed import Observed
+from .rules import QUANTISED, is_quantised, trace
+from .tracer import Tracer, varying
+
+MAX_WIDTH = 16384
+
+
+@dataclass(eq=False)
+class Group:
+    units: Array  # ids, in the order of the first producer's rows
+    parts: Array  # for each unit, its share of a grouped Conv; all shares keep equal widths
+    name: str = ""
+    kind: str = "neurons"  # or channels, heads
+    residual: bool = False
+    frozen: str | None = None  # the reason
+    rows: dict[Layer, Array] = field(default_factory=dict)  # producer -> [units, rows of each]
+    columns: dict[Layer, Array] = field(default_factory=dict)  # consumer -> [units, columns of each]
+
+    @property
+    def width(self) -> int:
+        return len(self.units)
+
+    @property
+    def part_count(self) -> int:
+        return int(self.parts.max()) + 1
+
+    def matches(self, pattern: str) -> bool:
+        names = [self.name, *(layer.name for layer in self.rows)]
+        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+class Structure:
+    """A net's layers, units and groups. Indices always refer to the net as it was loaded."""
+
+    def __init__(self, net: Net, seen: Observed) -> None:
+        self.net, self.seen = net, seen
+        self.layers = find_layers(net, seen)
+        self.trace = t = trace(net, seen, self.layers)
+        ends = [np.concatenate([np.zeros(0, int), *(tie[side] for tie in t.ties)]) for side in (0, 1)]
+        links = coo_array((np.ones(len(ends[0]), bool), tuple(ends)), shape=(t.count + 1,) * 2)
+        self.unit_count, self.unit = connected_components(links, directed=False)  # label -> unit
+        self.group_of = np.full(self.unit_count, -1)  # unit -> index in `groups`
+        self.groups = self._find_groups()
+        self._attach_layers()
+        self._divide_into_parts()
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a user should know about weights that belong to no group."""
+        nodes, remarks = list(self.net.nodes.values()), []
+        if any(map(is_quantised, nodes)):
+            remarks.append(f"the model {QUANTISED}")
+        if any(True for node in nodes for _ in subgraphs(node.proto)):
+            remarks.append("layers inside subgraphs (If, Loop, Scan) are left alone")
+        if self.net.shell.functions:
+            remarks.append(
+                "layers inside local functions are left alone; onnx.inliner.inline_local_functions exposes them"
+            )
+        if self.net.shell.graph.sparse_initializer:
+            remarks.append("sparse initializers are left alone")
+        return remarks + ["it has no Gemm, MatMul or Conv with constant float weights"] * (not self.layers)
+
+    def row_units(self, layer: Layer) -> Array:
+        return self.unit[self.trace.rows[layer.key]]
+
+    def column_units(self, layer: Layer) -> Array | None:
+        return self.unit[self.trace.columns[layer.key]] if layer.key in self.trace.columns else None
+
+    def masks(self, layer: Layer, alive: Array) -> tuple[Array, Array]:
+        """Which rows and which input columns of a layer belong to `alive` units."""
+        columns = self.column_units(layer)
+        return alive[self.row_units(layer)], np.ones(layer.inputs, bool) if columns is None else alive[columns]
+
+    def unit_axes(self, labels: Array) -> list[int]:
+        """The axes along which the unit changes. A value that can narrow has exactly one."""
+        units = self.unit[labels]
+        return [axis for axis in varying(units) if (units != units.take([0], axis)).any()]
+
+    def _obstacles(self, t: Tracer) -> Iterator[tuple[Array, str]]:
+        yield from t.frozen
+        yield from ((labels, reason) for labels, axis, reason in t.held if axis in self.unit_axes(labels))
+        for name, labels in t.labels.items():
+            if len(varying(labels)) > 1 and len(self.unit_axes(labels)) > 1:
+                yield labels, f"{self.net.source(name)} spreads its units over several axes, as a channel shuffle does"
+
+    def _find_groups(self) -> list[Group]:
+        """Units that appear in the same values, equally often, are interchangeable."""
+        t, rng = self.trace, np.random.default_rng(0)
+        obstacles = list(self._obstacles(t))
+        reason = np.full(self.unit_count, -1)
+        for index, (labels, _) in reversed(list(enumerate(obstacles))):
+            reason[self.unit[labels]] = index
+        signature = (reason >= 0).astype(np.uint64)
+        for labels in (*t.labels.values(), *t.rows.values()):
+            np.add.at(signature, self.unit[labels].ravel(), rng.integers(2**64, dtype=np.uint64))
+        groups: list[Group] = []
+        for key, labels in t.rows.items():
+            units = self.unit[labels]
+            units = units[np.sort(np.unique(units, return_index=True)[1])]
+            while len(units := units[self.group_of[units] < 0]):
+                members = units[signature[units] == signature[units[0]]]
+                self.group_of[members] = len(groups)
+                group = Group(members, np.zeros(len(members), int), self.layers[key].name)
+                group.kind = "channels" if self.layers[key].kernel.window.size else "neurons"
+                group.frozen = obstacles[first][1] if (first := reason[members[0]]) >= 0 else None
+                groups.append(group)
+        for mark, found in t.marks.items():
+            for index in {int(i) for labels in found for i in np.unique(self.group_of[self.unit[labels]])} - {-1}:
+                if mark == "heads":
+                    groups[index].kind = "heads"
+                else:
+                    groups[index].residual = True
+        seen: Counter[str] = Counter()
+        for group in groups:
+            seen[group.name] += 1
+            group.name += f"#{seen[group.name]}" if seen[group.name] > 1 else ""
+        return groups
+
+    def _attach_layers(self) -> None:
+        place = np.zeros(self.unit_count, int)
+        for group in self.groups:
+            place[group.units] = np.arange(group.width)
+        for layer in self.layers.values():
+            for side, units in (("rows", self.row_units(layer)), ("columns", self.column_units(layer))):
+                if units is None:
+                    continue
+                for index in np.setdiff1d(self.group_of[units], [-1]):
+                    group, at = self.groups[index], np.flatnonzero(self.group_of[units] == index)
+                    at = at[np.argsort(place[units[at]], kind="stable")]
+                    getattr(group, side)[layer] = at.reshape(group.width, -1)
+        for group in self.groups:
+            if group.width == 1:
+                group.frozen = group.frozen or "its units are tied into one"
+            elif not group.columns:
+                group.frozen = group.frozen or "no layer reads it"
+            elif max(layer.inputs // at.shape[1] for layer, at in group.columns.items()) > MAX_WIDTH:
+                group.frozen = group.frozen or f"a layer that reads it is over the limit of {MAX_WIDTH} units"
+
+    def _divide_into_parts(self) -> None:
+        for group in self.groups:
+            sides = [(layer, at, layer.units) for layer, at in group.rows.items()]
+            sides += [(layer, at, layer.inputs) for layer, at in group.columns.items()]
+            for layer, at, total in (side for side in sides if side[0].kernel.parts > 1):
+                share = at // (total // layer.kernel.parts)
+                parts = np.unique(group.parts * layer.kernel.parts + share[:, 0], return_inverse=True)[1]
+                if at.size == total and (share == share[:, :1]).all() and np.ptp(np.bincount(parts)) == 0:
+                    group.parts = parts
+                else:
+                    group.frozen = group.frozen or f"the groups of Conv '{layer.name}' would get unequal widths"

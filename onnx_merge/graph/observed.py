@@ -1,0 +1,31 @@
+"""What a run of the graph, at two input sizes, showed about each of its values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array, is_float
+
+
+@dataclass
+class Observed:
+    shape: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    dtype: dict[str, np.dtype[Any]] = field(default_factory=dict)
+    dynamic: dict[str, set[int]] = field(default_factory=dict)  # axes whose size follows the input's
+    small: dict[str, Array] = field(default_factory=dict)  # short vectors that the input's values do not affect
+    steady: dict[str, Array] = field(default_factory=dict)  # which of their entries its size does not affect either
+
+    def rank(self, name: str) -> int:
+        return len(self.shape[name])
+
+    def is_float(self, name: str) -> bool:
+        return name in self.dtype and is_float(self.dtype[name])
+
+    def entry(self, name: str, index: int) -> int | None:
+        """One entry of a shape or index vector, if it is the same in every run."""
+        return int(self.small[name][index]) if name in self.small and self.steady[name][index] else None
+
+    def values(self, name: str) -> list[Any] | None:
+        """A whole vector, if it is the same in every run."""
+        return self.small[name].tolist() if name in self.small and self.steady[name].all() else None

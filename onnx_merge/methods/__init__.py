@@ -1,0 +1,1 @@
+"""Maths on plain arrays. Nothing here imports onnx or onnxruntime."""

@@ -1,0 +1,71 @@
+"""Weighted ridge regression, with the ridge centred on prior weights."""
+
+import numpy as np
+from scipy import linalg
+from scipy.linalg import blas
+
+from ..arrays import Array
+
+
+class Design:
+    """The rows `[n, d]` of a regression, centred and weighted in place, and their second moments."""
+
+    def __init__(self, rows: Array, weights: Array | None, intercept: bool) -> None:
+        self.intercept = intercept
+        self.root = None if weights is None else np.sqrt(weights / weights.mean()).astype(np.float32)[:, None]
+        self.count = len(rows) if weights is None else float(weights.sum() ** 2 / (weights**2).sum())  # effective
+        self.rows, self.mean = self.prepare(rows)
+        upper = blas.ssyrk(1 / len(rows), self.rows.T, lower=True).T
+        self.moments = upper.astype(float)  # the upper triangle
+        self.scale = self.moments.diagonal() + 0.1 * self.moments.diagonal().mean() + 1e-30
+
+    def prepare(self, rows: Array) -> tuple[Array, Array]:
+        mean = np.zeros(rows.shape[1], np.float32)
+        if self.intercept:
+            mean = (
+                rows.mean(0, dtype=float) if self.root is None else (self.root[:, 0] ** 2 @ rows) / len(rows)
+            ).astype(np.float32)
+            rows -= mean
+        if self.root is not None:
+            rows *= self.root
+        return rows, mean
+
+    def regularised(self, ridge: float) -> Array:
+        """`G + Λ`, with `Λ = ridge · (diag G + 0.1 · mean diag G)`."""
+        full = self.moments + self.moments.T
+        np.fill_diagonal(full, self.moments.diagonal() + ridge * self.scale)
+        return full
+
+
+class Ridge:
+    """Solves for any number of targets with one factorisation."""
+
+    def __init__(self, design: Design, ridge: float) -> None:
+        self._design, self._penalty = design, ridge * design.scale
+        matrix = design.moments
+        matrix[np.diag_indices_from(matrix)] += self._penalty
+        self._factor = linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+
+    def solve(self, targets: Array, prior: Array) -> tuple[Array, Array]:
+        """Weights `[out, d]` and intercept `[out]` for `targets` `[n, out]`, which are overwritten."""
+        design = self._design
+        targets, mean = design.prepare(targets)
+        cross = (targets.T @ design.rows).astype(float) / len(targets)
+        weights = linalg.cho_solve(self._factor, (cross + prior * self._penalty).T, check_finite=False).T
+        return weights.astype(np.float32), mean - weights @ design.mean
+
+    def predict(self, weights: Array, intercept: Array) -> Array:
+        design = self._design
+        result = design.rows @ weights.T
+        if design.root is not None:
+            result /= design.root
+        result += (intercept + weights @ design.mean).astype(np.float32)
+        return result
+
+
+def strength(design: Design, floor: float) -> float:
+    """More ridge where there are few rows for each column."""
+    return floor + RIDGE_PER_COLUMN * design.rows.shape[1] / design.count
+
+
+RIDGE_PER_COLUMN = 0.05

@@ -1,0 +1,155 @@
+"""The options of a run, checked once at the entry. The command and the library share them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from .errors import UsageError
+
+METHODS = ("auto", "m-av", "m-logit", "l1", "l2", "random")
+CLUSTERINGS = ("weight", "activation")
+MAX_SAMPLES = 1_000_000
+
+T = TypeVar("T")
+Progress = Callable[[str, int, int], None]  # task, done, total
+
+
+@dataclass
+class Options:
+    retention: float | None = None
+    params: float | None = None
+    macs: float | None = None
+    max_error: float | None = None
+    data: Any = None
+    samples: int | None = None
+    seed: int = 0
+    input_shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    input_range: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    image_mean: Sequence[float] = (0.0,)
+    image_std: Sequence[float] = (1.0,)
+    method: str = "auto"
+    cluster: str = "weight"
+    sparsity: float = 0.0
+    keep: Sequence[str] = ()
+    layer: Mapping[str, float] = field(default_factory=dict)
+    round_to: int | None = None
+    provider: str | None = None
+    threads: int | None = None
+    gamma: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    epsilon: float = 1e-5
+    ridge: float | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """Checked options from keywords, of which any may be None for its default."""
+        if unknown := keywords.keys() - {f.name for f in fields(cls)}:
+            raise UsageError(
+                f"unknown option '{min(unknown)}'; the options are {', '.join(f.name for f in fields(cls))}"
+            )
+        options = cls(**{name: value for name, value in keywords.items() if value is not None})
+        options._normalise()
+        options._check()
+        return options
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        return {name: share for name, share in (("params", self.params), ("macs", self.macs)) if share is not None}
+
+    @property
+    def searches(self) -> bool:
+        """Whether `max_error` is the target, and no mere gate."""
+        other = self.retention is not None or self.budgets or self.layer or self.sparsity
+        return self.max_error is not None and math.isfinite(self.max_error) and not other
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether a target under 1 was given."""
+        return any(share < 1 for share in (self.retention or 1, *self.budgets.values(), *self.layer.values()))
+
+    def recorded(self) -> dict[str, Any]:
+        """The options as plain JSON values; data that is no path shows as its type."""
+        record = {f.name: getattr(self, f.name) for f in fields(self)}
+        if self.data is not None:
+            record["data"] = (
+                str(self.data)
+                if isinstance(self.data, str) or hasattr(self.data, "__fspath__")
+                else type(self.data).__name__
+            )
+        return record
+
+    def _normalise(self) -> None:
+        self.keep = [self.keep] if isinstance(self.keep, str) else list(self.keep)
+        self.input_shape = _keyed(
+            self.input_shape, ":", "--input-shape", "NAME:1,3,224,224", lambda v: _numbers(v, int)
+        )
+        self.input_range = _keyed(self.input_range, ":", "--input-range", "[NAME:]LO,HI", _pair)
+        self.layer = _keyed(self.layer, "=", "--layer", "GLOB=R", float)
+        for name in ("image_mean", "image_std", "gamma"):
+            try:
+                setattr(self, name, _numbers(getattr(self, name), float))
+            except (TypeError, ValueError):
+                raise UsageError(f"{_flag(name)} takes numbers, separated by commas") from None
+
+    def _check(self) -> None:
+        share = "more than 0 and at most 1"
+        rules: list[tuple[str, type, Callable[[Any], bool], str]] = [
+            ("retention", Real, lambda v: 0 < v <= 1, share),
+            ("params", Real, lambda v: 0 < v <= 1, share),
+            ("macs", Real, lambda v: 0 < v <= 1, share),
+            ("max_error", Real, lambda v: v >= 0, "0 or more, or inf"),
+            ("sparsity", Real, lambda v: 0 <= v < 1, "at least 0 and under 1"),
+            ("samples", Integral, lambda v: 1 <= v <= MAX_SAMPLES, f"a whole number from 1 to {MAX_SAMPLES}"),
+            ("seed", Integral, lambda v: 0 <= v < 2**32, f"a whole number from 0 to {2**32 - 1}"),
+            ("round_to", Integral, lambda v: 1 <= v <= 2**20, "a whole number, 1 or more"),
+            ("threads", Integral, lambda v: 1 <= v <= 1024, "a whole number from 1 to 1024"),
+            ("method", str, lambda v: v in METHODS, f"one of {', '.join(METHODS)}"),
+            ("cluster", str, lambda v: v in CLUSTERINGS, " or ".join(CLUSTERINGS)),
+            ("epsilon", Real, lambda v: 0 < v < 0.5, "between 0 and 0.5"),
+            ("ridge", Real, lambda v: 0 <= v < math.inf, "0 or more"),
+            ("gamma", tuple, lambda v: len(v) == 3 and all(0 <= x < math.inf for x in v), "three numbers, 0 or more"),
+            ("image_mean", tuple, lambda v: all(map(math.isfinite, v)), "finite"),
+            ("image_std", tuple, lambda v: all(0 < x < math.inf for x in v), "more than 0"),
+        ]
+        for name, kind, holds, wanted in rules:
+            if (value := getattr(self, name)) is not None:
+                if not isinstance(value, kind) or not holds(value):
+                    raise UsageError(f"{_flag(name)} must be {wanted}, not {value!r}")
+                setattr(self, name, int(value) if kind is Integral else float(value) if kind is Real else value)  # type: ignore[call-overload]
+        if self.retention is not None and self.budgets:
+            raise UsageError("--retention does not combine with --params or --macs")
+        if not all(pattern and 0 < value <= 1 for pattern, value in self.layer.items()):
+            raise UsageError(f"--layer takes GLOB=R, with R {share}")
+        if any(size < 0 for shape in self.input_shape.values() for size in shape):
+            raise UsageError("--input-shape takes no negative sizes")
+        if not all(-math.inf < low <= high < math.inf for low, high in self.input_range.values()):
+            raise UsageError("--input-range takes finite LO,HI, the lower first")
+
+
+def _flag(name: str) -> str:
+    return name if name in ("gamma", "epsilon", "ridge") else "--" + name.replace("_", "-")
+
+
+def _numbers(value: Any, kind: Callable[[Any], T]) -> tuple[T, ...]:
+    return tuple(
+        map(kind, value.split(",") if isinstance(value, str) else [value] if isinstance(value, Real) else value)
+    )
+
+
+def _pair(value: Any) -> tuple[float, float]:
+    low, high = _numbers(value, float)
+    return low, high
+
+
+def _keyed(given: Any, separator: str, flag: str, form: str, convert: Callable[[Any], T]) -> dict[str, T]:
+    """A mapping, the command's `NAME:VALUE` strings, or one value for every name (the key "")."""
+    try:
+        if isinstance(given, Mapping):
+            return {name: convert(value) for name, value in given.items()}
+        items = [given] if isinstance(given, str) else list(given)
+        if not all(isinstance(item, str) for item in items):
+            return {"": convert(items)}
+        return {name: convert(value) for name, _, value in (item.rpartition(separator) for item in items)}
+    except (TypeError, ValueError):
+        raise UsageError(f"{flag} takes {form}, not {given!r}") from None

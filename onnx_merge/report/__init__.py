@@ -1,0 +1,1 @@
+"""One report object, with text, JSON and HTML views of it."""

@@ -1,0 +1,121 @@
+"""What a run found and did. `docs/report.md` describes the JSON form, field by field."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+
+SCHEMA_VERSION = 1
+SUFFIXES = (".json", ".html")
+
+
+@dataclass
+class Size:
+    params: int
+    macs: int
+    bytes: int | None = None
+    latency_ms: float | None = None
+
+
+@dataclass
+class GroupReport:
+    name: str
+    kind: str
+    producers: list[str]
+    consumers: list[str]
+    residual: bool
+    width: int
+    dead: int
+    width_after: int
+    params_share: float
+    macs_share: float
+    left_alone: str | None
+    error: float | None = None
+    kept: list[int] | None = None
+    clusters: list[list[int]] | None = None
+
+
+@dataclass
+class Inputs:
+    source: str  # real, synthetic or mixed
+    real: int
+    synthetic: int
+    held_out: int
+    guesses: list[str]
+    sha256: str | None
+
+
+@dataclass
+class Point:
+    """The predicted error at one size."""
+
+    params: float
+    macs: float
+    error: float
+
+
+@dataclass
+class Report:
+    version: str
+    model: str | None
+    model_sha256: str
+    options: dict[str, Any]
+    seed: int
+    groups: list[GroupReport]
+    remarks: list[str]
+    before: Size
+    smallest: Size
+    after: Size | None = None
+    inputs: Inputs | None = None
+    lossless: bool | None = None
+    error: float | None = None
+    agreement: float | None = None
+    output_errors: dict[str, float] = field(default_factory=dict)
+    curve: list[Point] = field(default_factory=list)
+    seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return _plain({"schema_version": SCHEMA_VERSION, **asdict(self)})
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
+
+    def to_html(self) -> str:
+        from .html import page  # deferred, as are the other views: most runs use one at most
+
+        return page(self)
+
+    def __str__(self) -> str:
+        from .text import summary
+
+        return summary(self)
+
+    def render(self, path: str | os.PathLike[str]) -> bytes:
+        """The content for a `.json` or `.html` file."""
+        return (self.to_json() if check_suffix(Path(path)) == ".json" else self.to_html()).encode(errors="replace")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from ..model.save import staged
+
+        content = self.render(path)
+        with staged(Path(path)) as file:
+            file.write_bytes(content)
+
+
+def check_suffix(path: Path) -> str:
+    if path.suffix.lower() not in SUFFIXES:
+        raise UsageError(f"--report takes a file that ends in .json or .html, not '{path}'")
+    return path.suffix.lower()
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity, so it becomes the string "inf"."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Running a graph in onnxruntime: in stages, backwards, and against another."""

@@ -1,0 +1,129 @@
+"""Runs a net at two input sizes, to learn its shapes and constants. Stock shape inference loses channels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..arrays import Feed, Lazy, Shelf, is_float
+from ..data.inputs import Input
+from ..data.samples import Batch
+from ..graph.groups import Structure
+from ..graph.net import RANDOM_OPS, Net, subgraphs
+from ..graph.observed import Observed
+from ..graph.rules import is_quantised
+from ..graph.taps import Tap
+from .engine import Engine, RunError
+from .stages import Stages
+
+NODES_PER_RUN = 256
+SMALL = 64
+
+
+def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.ndarray]]:
+    """Every tensor that the net computes from `feed`, a few at a time."""
+    nodes = [node for node in net.nodes.values() if node.outputs[0] not in net.derived]
+    goals = [name for node in nodes for name in node.outputs if name]
+    stages = Stages(engine, net, [Batch.of(feed)], goals, optimise=False)
+    yield from feed.items()
+    for start in range(0, len(nodes), NODES_PER_RUN):
+        names = [name for node in nodes[start : start + NODES_PER_RUN] for name in node.outputs if name]
+        (values,) = stages.fetch(names)
+        yield from ((name, values[name]) for name in names if isinstance(values[name], np.ndarray))
+
+
+def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[Observed, Feed | None]:
+    """Fills in `net.derived`. Also returns the feed of another size that the net accepted, if any."""
+    constant, by_value = _dependence(net)
+    seen, shelf, derived = Observed(), Shelf(2**28), {}
+
+    def record(name: str, value: Lazy) -> None:
+        seen.shape[name], seen.dtype[name], seen.dynamic[name] = value.shape, value.dtype, set()
+        if value.size <= SMALL and name not in by_value:
+            seen.small[name], seen.steady[name] = value.read().ravel(), np.ones(value.size, bool)
+
+    for name, weight in net.stored.items():
+        record(name, weight)
+    for name, array in all_values(engine, net, feed):
+        record(name, Lazy.of(array))
+        if name in constant:
+            derived[name] = shelf.keep(array.copy())
+    net.derived = derived
+    for other in _other_sizes(inputs, feed):
+        try:
+            found = {
+                name: (a.shape, a.ravel() if name in seen.small else None) for name, a in all_values(engine, net, other)
+            }
+        except RunError:
+            continue
+        for name in found.keys() & seen.shape.keys():
+            shape, values = found[name]
+            same_rank = len(shape) == seen.rank(name)
+            seen.dynamic[name] = {a for a, size in enumerate(seen.shape[name]) if not same_rank or size != shape[a]}
+            if values is not None:
+                seen.steady[name] &= values == seen.small[name] if shape == seen.shape[name] else False
+        return seen, other
+    return seen, None
+
+
+def _dependence(net: Net) -> tuple[set[str], set[str]]:
+    """The node outputs that are constants, and the values that depend on more than the input's size."""
+    constant = {
+        name
+        for name, weight in net.stored.items()
+        if is_float(weight.dtype) or weight.dtype.itemsize > 1 or weight.size <= SMALL
+    }
+    by_value = {value.name for value in net.inputs}
+    for node in net.nodes.values():
+        random = node.op in RANDOM_OPS or (node.op == "Dropout" and node.input(2))
+        if random or (node.op not in ("Shape", "Size") and not by_value.isdisjoint(node.reads)):
+            by_value.update(node.outputs)
+        elif constant.issuperset(node.reads) and not is_quantised(node) and not any(subgraphs(node.proto)):
+            constant.update(node.outputs)
+    return constant, by_value
+
+
+def _other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
+    """The feed stretched along its dynamic axes; all of them at first, then fewer."""
+    tried = [[x.shape for x in feed.values()]]
+    changes = [lambda n: n // 2 if n >= 32 else 2 * n, lambda n: 2 * n, lambda n: n + 1 if n else 0, lambda n: n]
+    for change, batch in ((change, batch) for change in changes for batch in (2, 1)):
+        other = {}
+        for spec in inputs:
+            x = feed[spec.name]
+            for axis, size in enumerate(x.shape):
+                if size and spec.is_free(axis):
+                    x = x.take(
+                        range(size * batch if size == 1 or (axis == 0 and x.ndim > 1) else change(size)),
+                        axis,
+                        mode="wrap",
+                    )
+            other[spec.name] = x
+        if (shapes := [other[name].shape for name in feed]) not in tried:
+            tried.append(shapes)
+            yield other
+
+
+def batching_engine(engine: Engine, structure: Structure, taps: list[Tap], singles: list[Feed]) -> Engine | None:
+    """An engine that runs many samples at once, even where the export fixed the batch at 1; None if none can."""
+    net, seen, names = structure.net, structure.seen, [tap.name for tap in taps]
+    literal = frozenset(
+        node.key
+        for node in net.nodes.values()
+        if node.op == "Reshape" and net.constant(node.inputs[1]) and not net.constant(node.outputs[0])
+        and seen.entry(node.inputs[1], 0) == 1 and seen.shape[node.inputs[0]][:1] == (1,)
+    )  # fmt: skip
+    candidate = replace(engine, rebatched=literal)
+    stacked = {name: np.concatenate([feed[name] for feed in singles]) for name in singles[0]}
+    try:
+        *apart, together = Stages(
+            candidate, net, [Batch.of(f) for f in (*singles, stacked)], names, optimise=False
+        ).fetch(names)
+    except RunError:
+        return None
+    for name in names:
+        expected = np.concatenate([np.atleast_1d(values[name]) for values in apart]).astype(float)
+        tolerance = 1e-2 * np.abs(expected).max(initial=0)
+        if expected.shape != together[name].shape or not np.allclose(together[name], expected, 0, tolerance):
+            return None
+    return candidate

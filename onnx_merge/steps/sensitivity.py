@@ -1,0 +1,107 @@
+"""Measures how much a change at each layer's output moves the model's outputs, with one backward pass for all."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from ..arrays import Array, Lazy, Shelf
+from ..data.samples import Batch, Samples
+from ..graph.layers import Layer
+from ..graph.net import Net
+from ..graph.taps import Tap
+from ..methods import windows
+from ..methods.objective import Objective
+from ..runtime.backward import Backward
+from ..runtime.compare import Reference, tap_mask
+from ..runtime.stages import Stages
+from .job import Job
+from .rows import token_weights
+
+PROBE_BYTES = 2**27  # all the values of one batch
+GRADIENT_ROWS = 4096
+DAMPING = 0.1
+
+
+def objectives(reference: Reference) -> dict[Tap, Objective]:
+    """One for each output that varies."""
+    varying = [tap for tap in reference.taps if reference.variation[tap.name]]
+    return {
+        tap: Objective(reference.variation[tap.name] / reference.samples, tap.centred, tap.classes) for tap in varying
+    }
+
+
+def probe_batches(job: Job, samples: Samples) -> list[Batch]:
+    return job.batches(samples, max(1, PROBE_BYTES // (4 * sum(job.elements))), trim=True)
+
+
+def gradients(
+    job: Job, net: Net, goals: Mapping[Tap, Objective], batches: Sequence[Batch], rng: np.random.Generator
+) -> Iterator[tuple[int, Layer, Array, Mapping[str, Any]]]:
+    """Batch number, layer, the gradient at its output of a random projection of the outputs, and the batch's values."""
+    layers = {layer.output: layer for layer in job.structure.layers.values() if layer.affine}
+    names = [tap.name for tap in goals]
+    backward = Backward(job.engine, job.structure, net, layers, names)
+    wanted = [*backward.reads, *names, *layers, *(layer.input for layer in layers.values())]
+    forward = Stages(job.engine, net, batches, [], optimise=False).fetch(wanted)
+    sizes = np.array([np.prod(job.structure.seen.shape[tap.name]) for tap in goals]) ** 0.5
+    for number, values in zip(job.track("Measuring sensitivity", range(len(batches))), forward):
+        seeds = {}
+        for (tap, goal), share in zip(goals.items(), sizes / sizes.sum()):
+            y = np.nan_to_num(values[tap.name].astype(np.float32), posinf=0, neginf=0)
+            mask = tap_mask(tap, y, values)
+            seeds[tap.name] = goal.direction(y, rng) * np.float32(share**0.5) * (1 if mask is None else mask)
+        for name, g in backward.run(values, seeds):
+            yield number, layers[name], g if np.isfinite(g.sum()) else np.nan_to_num(g, posinf=0, neginf=0), values
+
+
+@dataclass
+class Sensitivity:
+    """Of one layer: sampled rows of the gradient at its output, scaled so that `Σ gᵀg` is one sample's."""
+
+    rows: list[Lazy] = field(default_factory=list)
+    first: float = 0.0  # Σ‖g‖² at the first token of each sample
+    others: float = 0.0  # at an average other token
+
+    @property
+    def first_token(self) -> float:
+        """How much more the first token counts. A classifier's last block needs little else."""
+        ratio = self.first / (self.others + 1e-3 * self.first) if self.first else 1.0
+        return min(ratio, 200.0) if ratio > 2 else 1.0
+
+    def weigh(self, matrix: Array) -> Array:
+        """`matrix` `[out, ...]` transformed so that its squared norm is the effect on the model's outputs."""
+        if not self.rows:
+            return matrix * 0
+        g = np.concatenate([part.read() for part in self.rows])
+        flat = matrix.reshape(len(matrix), -1)
+        scale = float(np.abs(g).max()) or 1.0
+        g = g / np.float32(scale)
+        energy = np.einsum("ij,ij->j", g, g)
+        damping = min(1.0, DAMPING + 0.25 * g.shape[1] / len(g))
+        diagonal = damping * (energy + energy.mean()) / 2 + 1e-12
+        if g.shape[1] > 2048:
+            return (flat * (scale * np.sqrt((1 - damping) * energy + diagonal))[:, None]).reshape(matrix.shape)
+        root = linalg.cholesky((1 - damping) * (g.T @ g) + np.diag(diagonal), check_finite=False)
+        return (root.astype(np.float32) @ flat * np.float64(scale)).reshape(matrix.shape)
+
+
+def measure(
+    job: Job, net: Net, goals: Mapping[Tap, Objective], samples: Samples, consumers: set[Layer]
+) -> dict[Layer, Sensitivity]:
+    found = {layer: Sensitivity() for layer in job.structure.layers.values()}
+    batches, rng, shelf = probe_batches(job, samples), job.rng("sensitivity"), Shelf(2**27)
+    for number, layer, g, values in gradients(job, net, goals, batches, rng):
+        size, real = batches[number].size, np.flatnonzero(weights := token_weights(layer, g, values))
+        if not layer.kernel.window.size and len(weights) > size and len(weights) % size == 0:
+            energy = np.square(windows.rows(g, layer.kernel.out_axis)).sum(1, dtype=float).reshape(size, -1)
+            found[layer].first += energy[:, 0].sum()
+            found[layer].others += energy[:, 1:].sum() * size / max(len(real) - size, 1)
+        if layer in consumers and len(real):
+            quota = max(1, min(GRADIENT_ROWS, 2**23 // layer.units) * size // len(samples))
+            chosen = real if len(real) <= quota else np.sort(rng.choice(real, quota, replace=False))
+            scale = np.float32((len(real) / len(chosen) / len(samples)) ** 0.5)
+            found[layer].rows.append(shelf.keep(windows.rows(g, layer.kernel.out_axis, chosen) * scale))
+    return found
