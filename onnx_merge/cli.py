@@ -1,5 +1,6 @@
 """The command: a thin shell over the library."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -88,6 +89,8 @@ def _run(source: Path, out: Path | None, page: Path | None, quiet: bool, options
     html = page is not None and check_suffix(page) == ".html"
     if page and page.resolve() in (source.resolve(), out and out.resolve()):
         raise click.UsageError("--report needs a file of its own")
+    # numpy and scipy each bring an OpenBLAS, whose idle threads would spin for 2²⁶ cycles while the other works.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from . import api
     from .model.save import check_writable, staged
 

@@ -3,6 +3,7 @@
 The parts are the weighted op, an Add of a computed operand (FusedConv's Z, Gemm's C), and the activation.
 """
 
+import copy
 from collections.abc import Container, Iterator, Mapping
 
 import onnx
@@ -58,13 +59,18 @@ def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> It
             continue
         parts.setdefault(whole, []).append(node)
         if node.output[0] == whole:
-            core = next(part for part in parts[whole] if part.op_type in _ADDEND)
-            joined = onnx.NodeProto()
-            joined.CopyFrom(fused[whole])
-            joined.input[:] = core.input
-            for add in (part for part in parts[whole] if part.op_type == "Add"):
-                joined.input.extend([""] * (_ADDEND[core.op_type] - len(joined.input)) + [add.input[1]])
-            joined.ClearField("attribute")
-            joined.attribute.extend(core.attribute)
-            joined.attribute.extend(a for a in fused[whole].attribute if a.name.startswith("activation"))
-            yield joined
+            yield from _joined(parts[whole], fused[whole])
+
+
+def _joined(parts: list[onnx.NodeProto], original: onnx.NodeProto) -> list[onnx.NodeProto]:
+    core = next(part for part in parts if part.op_type in _ADDEND)
+    inputs, position = list(core.input), _ADDEND[core.op_type]
+    for add in (part for part in parts if part.op_type == "Add"):
+        if len(inputs) > position:  # a Gemm that gained a bias has no place left for the addend
+            return parts
+        inputs += [""] * (position - len(inputs)) + [add.input[1]]
+    joined = copy.deepcopy(original)
+    joined.input[:] = inputs
+    joined.ClearField("attribute")
+    joined.attribute.extend([*core.attribute, *(a for a in original.attribute if a.name.startswith("activation"))])
+    return [joined]

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..arrays import Array
 
-TEMPERATURE = 0.5  # in standard deviations of the class scores
-CLASS_SHARE = 0.8
+TEMPERATURE = 0.7  # in standard deviations of the class scores
+CLASS_SHARE = 0.9
 
 
 def _softmax(scores: Array, axis: int) -> Array:

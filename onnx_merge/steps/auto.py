@@ -54,7 +54,7 @@ class Auto:
         seconds = (REFINE_SECONDS + 2 * job.forward_seconds * len(self.data.fitting)) * float(
             np.clip(error / 0.15, 0, 1)
         )
-        refined = refine.refine(job, teacher, best, self.goals, seconds, refine.RATE * min(1.0, 3 * error))
+        refined = refine.refine(job, teacher, best, self.goals, seconds, refine.RATE * min(1.0, 6 * error))
         if refined and self.data.reference.distance(refined.net).error < error:
             return refined
         return best

@@ -18,7 +18,7 @@ from ..runtime.stages import Stages
 from .job import Job, Narrowed
 from .repair import write_rounded
 
-RATE = 0.02  # of each tensor's root mean square
+RATE = 0.015  # of each tensor's root mean square
 MOST_EPOCHS = 40
 LEAST_STEPS = 60
 MOST_BYTES = 2**29
