@@ -100,7 +100,9 @@ def assert_lossless(model, expected, tolerance=2e-5, options=None, **sizes):
     assert removed(result.report) == expected
     assert_equivalent(model, result.model, tolerance, **sizes)
     if expected:
-        assert inspect(result.model, **(options or {})).before.macs == result.report.after.macs < result.report.before.macs
+        assert (
+            inspect(result.model, **(options or {})).before.macs == result.report.after.macs < result.report.before.macs
+        )
     return result.model
 
 

@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from helpers import assert_frozen, assert_lossless, build, change, conv, normal, plant, random_feed, relative_error, weights
+from helpers import (
+    assert_frozen,
+    assert_lossless,
+    build,
+    change,
+    conv,
+    normal,
+    plant,
+    random_feed,
+    relative_error,
+    weights,
+)
 
 from onnx_merge import compress
 

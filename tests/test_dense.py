@@ -8,7 +8,10 @@ from helpers import assert_equivalent, assert_frozen, assert_lossless, build, ch
 from onnx_merge import compress
 
 ACTIVATIONS = [
-    *(f"a = {op}(h)" for op in ["Relu", "Sigmoid", "Tanh", "Elu", "Selu", "Softplus", "HardSwish", "Mish", "LeakyRelu"]),
+    *(
+        f"a = {op}(h)"
+        for op in ["Relu", "Sigmoid", "Tanh", "Elu", "Selu", "Softplus", "HardSwish", "Mish", "LeakyRelu"]
+    ),
     "a = com.microsoft.Gelu(h)",
     "s = Sigmoid(h) a = Mul(h, s)",
     "d = Div(h, c) e = Erf(d) p = Add(e, c) m = Mul(h, p) a = Mul(m, c)",
@@ -105,7 +108,9 @@ def test_batch_normalization(order):
     assert_lossless(model, {"w1": 3})
 
 
-@pytest.mark.parametrize(("op", "factor", "gone"), [("Relu", 3, 1), ("LeakyRelu", 0.3, 1), ("Relu", -2, 0), ("Tanh", 2, 0)])
+@pytest.mark.parametrize(
+    ("op", "factor", "gone"), [("Relu", 3, 1), ("LeakyRelu", 0.3, 1), ("Relu", -2, 0), ("Tanh", 2, 0)]
+)
 def test_multiples_merge_only_under_a_rectifier(op, factor, gone):
     model = dense(f"a = {op}(h)")
     for name in ("w1", "b1"):
@@ -149,7 +154,9 @@ def test_several_inputs_and_heads():
 def test_zipmap_outputs():
     body = """h = Gemm(x, w1, b1) a = Relu(h) s = Gemm(a, w2) p = Softmax(s)
         label = ArgMax<axis=1, keepdims=0>(p) y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1,2]>(p)"""
-    model = build("(float[N,5] x) => (int64[N] label, seq(map(int64, float)) y)", body, w1=(5, 16), b1=(16,), w2=(16, 3))
+    model = build(
+        "(float[N,5] x) => (int64[N] label, seq(map(int64, float)) y)", body, w1=(5, 16), b1=(16,), w2=(16, 3)
+    )
     model.graph.output[1].type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")
     assert_lossless(plant(model, "w1", "b1", axis=1), {"w1": 2})
     report = compress(model, retention=0.6, data=normal(400, 5)).report

@@ -73,7 +73,12 @@ def test_planted_channels_go_and_the_outputs_stay(layers):
 
 
 @settings(max_examples=20, derandomize=True, deadline=None, database=None)
-@given(st.lists(blocks, min_size=1, max_size=3), st.sampled_from(["params", "macs"]), st.floats(0.05, 1), st.sampled_from(["auto", "m-av", "m-logit", "l2"]))
+@given(
+    st.lists(blocks, min_size=1, max_size=3),
+    st.sampled_from(["params", "macs"]),
+    st.floats(0.05, 1),
+    st.sampled_from(["auto", "m-av", "m-logit", "l2"]),
+)
 def test_a_budget_is_a_ceiling(layers, kind, place, method):
     model, _ = network(layers)
     report = inspect(model)

@@ -11,7 +11,9 @@ from onnx_merge import compress
 
 def test_a_one_channel_conv_is_not_depthwise():
     body = "g = Conv(x, w0) h = Conv(g, w1, b1) a = Relu(h) y = Conv(a, w2)"
-    model = build("(float[N,1,8,8] x) => (float[N,1,?,?] y)", body, w0=(1, 1, 3, 3), w1=(8, 1, 3, 3), b1=(8,), w2=(1, 8, 1, 1))
+    model = build(
+        "(float[N,1,8,8] x) => (float[N,1,?,?] y)", body, w0=(1, 1, 3, 3), w1=(8, 1, 3, 3), b1=(8,), w2=(1, 8, 1, 1)
+    )
     assert_lossless(plant(model, "w1", "b1"), {"w1": 2})
 
 
@@ -48,7 +50,9 @@ def test_a_budget_counts_the_copies_of_shared_weights():
 def test_value_info_follows_the_new_widths():
     model = onnx.shape_inference.infer_shapes(plant(conv(), "w1", "b1"))
     result = assert_lossless(model, {"w1": 2})
-    assert {v.name: v.type.tensor_type.shape.dim[1].dim_value for v in result.graph.value_info} == dict.fromkeys("hra", 6)
+    assert {v.name: v.type.tensor_type.shape.dim[1].dim_value for v in result.graph.value_info} == dict.fromkeys(
+        "hra", 6
+    )
 
 
 def test_value_info_that_was_stale_already():

@@ -63,7 +63,7 @@ def check_size(spec: Input, shape: tuple[int, ...]) -> None:
 
 
 def _by_input(arrays: Mapping[str, Source], inputs: list[Input], origin: str) -> dict[str, Source]:
-    needed = [spec for spec in inputs if not tokens.is_companion(spec)] or inputs
+    needed = tokens.primary(inputs)
     if len(arrays) == 1 == len(needed) and not any(spec.name in arrays for spec in inputs):
         return {needed[0].name: next(iter(arrays.values()))}
     if missing := [spec for spec in needed if spec.name not in arrays]:

@@ -1,7 +1,6 @@
 """An ordered set of calibration samples, and the batches that it is run in."""
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,13 +27,6 @@ class Block:
     count: int
     shapes: dict[str, tuple[int, ...]]  # of the feed that one sample makes
     read: Callable[[Array], Feed]
-
-    @classmethod
-    def of(cls, arrays: Feed) -> "Block":
-        count = len(next(iter(arrays.values())))
-        return cls(
-            count, {n: x.shape[1:] for n, x in arrays.items()}, lambda rows: {n: x[rows] for n, x in arrays.items()}
-        )
 
 
 class Samples:
@@ -65,12 +57,20 @@ class Samples:
             found.setdefault(tuple(item[0].shapes.items()), []).append(item)
         return [Samples(items) for items in found.values()]
 
+    def stacked(self) -> Feed:
+        """Arrays `[samples, *shape]`. The samples must be alike."""
+        places: dict[Block, list[int]] = {}
+        for at, (block, _) in enumerate(self.items):
+            places.setdefault(block, []).append(at)
+        parts = [block.read(np.array([self.items[at][1] for at in found])) for block, found in places.items()]
+        if len(parts) == 1:
+            return parts[0]
+        order = np.argsort(np.concatenate(list(places.values())))
+        return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
     def feed(self) -> Feed:
         """All the samples as one feed. If there are several, they must be alike and stackable."""
-        runs = itertools.groupby(self.items, lambda item: item[0])
-        parts = [block.read(np.array([row for _, row in run])) for block, run in runs]
-        feed = parts[0] if len(parts) == 1 else {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
-        return {name: x[0, ...] if len(self) == 1 else x[:, 0] for name, x in feed.items()}
+        return {name: x[0, ...] if len(self) == 1 else x[:, 0] for name, x in self.stacked().items()}
 
     def batches(self, size: int, prepare: Callable[[Feed], Feed] = dict) -> list[Batch]:
         """Batches of one shape each. Shapes take turns, so that the first few batches are a fair sample."""

@@ -33,7 +33,7 @@ def candidate_feeds(inputs: list[Input], rng: np.random.Generator) -> Iterator[F
     tried = []
     for channels in (3, 1):
         for side, length in zip(IMAGE_SIDES, LENGTHS + LENGTHS[-1:]):
-            shapes = {spec.name: _shape(spec, channels, side, length) for spec in inputs if not _is_made(spec, inputs)}
+            shapes = {spec.name: _shape(spec, channels, side, length) for spec in tokens.primary(inputs)}
             if shapes in tried:
                 continue
             tried.append(shapes)
@@ -48,10 +48,6 @@ def candidate_feeds(inputs: list[Input], rng: np.random.Generator) -> Iterator[F
                 values = rng.uniform(low, high, shapes[spec.name])
                 feed[spec.name] = np.asarray(values if spec.dtype.kind == "f" else np.round(values)).astype(spec.dtype)
             yield feed
-
-
-def _is_made(spec: Input, inputs: list[Input]) -> bool:
-    return tokens.is_companion(spec) and not all(map(tokens.is_companion, inputs))
 
 
 def _shape(spec: Input, channels: int, side: int, length: int) -> tuple[int, ...]:

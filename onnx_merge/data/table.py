@@ -29,7 +29,7 @@ def read_table(path: Path, inputs: list[Input]) -> Array | Feed:
     lines = [
         (n, line) for n, line in enumerate(text.replace("\u2212", "-").split("\n"), 1) if not _BLANK.fullmatch(line)
     ]
-    needed = [spec for spec in inputs if not tokens.is_companion(spec)] or inputs
+    needed = tokens.primary(inputs)
     sizes = [prod(size or 0 for size in (spec.shape or spec.dims)[spec.batched :]) for spec in needed]
     try:
         table = _parse(lines, sum(sizes) if all(sizes) else None)

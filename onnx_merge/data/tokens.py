@@ -16,16 +16,29 @@ _POSITIONS = re.compile(r"position_?ids", re.IGNORECASE)
 _SEGMENTS = re.compile(r"token_?type|segment", re.IGNORECASE)
 
 
+def is_mask(name: str) -> bool:
+    return bool(_MASK.match(name))
+
+
 def real_tokens(feed: Mapping[str, Any]) -> Array | None:
     """`[batch, tokens]`: 1 for a token and 0 for padding, if the feed has such a mask."""
     for name, mask in feed.items():
-        if _MASK.match(name) and mask.ndim == 2 and mask.any() and ((mask == 0) | (mask == 1)).all():
+        if is_mask(name) and mask.ndim == 2 and mask.any() and ((mask == 0) | (mask == 1)).all():
             return mask.astype(np.float32)
     return None
 
 
-def is_companion(spec: Input) -> bool:
-    """Whether an input can be made from the token ids."""
+def is_derived(spec: Input, inputs: list[Input]) -> bool:
+    """Whether an input can be made from the others."""
+    return _is_companion(spec) and not all(map(_is_companion, inputs))
+
+
+def primary(inputs: list[Input]) -> list[Input]:
+    """The inputs that data must hold."""
+    return [spec for spec in inputs if not is_derived(spec, inputs)]
+
+
+def _is_companion(spec: Input) -> bool:
     if spec.dtype.kind == "f" and len(spec.dims) >= 3:
         return bool(_CACHE.search(spec.name)) and None in spec.dims[1:]
     named = _MASK.match(spec.name) or _POSITIONS.search(spec.name) or _SEGMENTS.search(spec.name)

@@ -6,6 +6,10 @@ from scipy.linalg import blas
 
 from ..arrays import Array
 
+RIDGE_PER_COLUMN = 0.3
+RECTIFIED_ROUNDS = 1
+MOMENT_ROUNDS = 2
+
 
 class Design:
     """The rows `[n, d]` of a regression, centred and weighted in place, and their second moments."""
@@ -19,13 +23,14 @@ class Design:
         self.moments = upper.astype(float)  # the upper triangle
         self.scale = self.moments.diagonal() + 0.1 * self.moments.diagonal().mean() + 1e-30
 
+    def average(self, rows: Array) -> Array:
+        weights = np.ones(len(rows), np.float32) if self.root is None else self.root[:, 0] ** 2
+        return weights @ rows.astype(np.float32, copy=False) / np.float32(len(rows))
+
     def prepare(self, rows: Array) -> tuple[Array, Array]:
         mean = np.zeros(rows.shape[1], np.float32)
         if self.intercept:
-            mean = (
-                rows.mean(0, dtype=float) if self.root is None else (self.root[:, 0] ** 2 @ rows) / len(rows)
-            ).astype(np.float32)
-            rows -= mean
+            rows -= (mean := self.average(rows))
         if self.root is not None:
             rows *= self.root
         return rows, mean
@@ -54,6 +59,9 @@ class Ridge:
         weights = linalg.cho_solve(self._factor, (cross + prior * self._penalty).T, check_finite=False).T
         return weights.astype(np.float32), mean - weights @ design.mean
 
+    def mean(self, values: Array) -> Array:
+        return self._design.average(values)
+
     def predict(self, weights: Array, intercept: Array) -> Array:
         design = self._design
         result = design.rows @ weights.T
@@ -68,4 +76,28 @@ def strength(design: Design, floor: float) -> float:
     return floor + RIDGE_PER_COLUMN * design.rows.shape[1] / design.count
 
 
-RIDGE_PER_COLUMN = 0.05
+def fit_rectified(ridge: Ridge, targets: Array, skips: Array | None, prior: Array) -> tuple[Array, Array]:
+    """Weights and intercept for a layer whose output, plus `skips`, goes into a Relu.
+
+    A value that stays below zero is right whatever it is, so later rounds stop fitting it. A regression also
+    varies less than its target, which leaves the Relu too quiet; matching the moments after it makes up for that.
+    """
+    offset = np.float32(0) if skips is None else skips
+    active = targets + offset > 0
+    weights, intercept = ridge.solve(targets.copy(), prior)
+    for _ in range(RECTIFIED_ROUNDS):
+        estimate = np.minimum(ridge.predict(weights, intercept), -offset)
+        np.copyto(estimate, targets, where=active)
+        weights, intercept = ridge.solve(estimate, prior)
+    estimate, wanted = ridge.predict(weights, intercept), np.maximum(targets + offset, 0)
+    mean, energy = ridge.mean(wanted), ridge.mean(np.square(wanted, out=wanted))
+    estimate += offset
+    for _ in range(MOMENT_ROUNDS):
+        if skips is None:
+            gain = np.sqrt(energy / (ridge.mean(np.square(np.maximum(estimate, 0))) + 1e-30)).clip(0.8, 1.25)
+            weights, intercept = weights * gain[:, None], intercept * gain
+            estimate *= gain
+        shift = (mean - ridge.mean(np.maximum(estimate, 0))) / (ridge.mean(estimate > 0) + 0.02)
+        intercept = intercept + shift
+        estimate += shift
+    return weights, intercept

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..arrays import Array
 
@@ -29,6 +29,11 @@ class Window:
         return prod(self.size)
 
     @property
+    def reach(self) -> Shape:
+        """The extent of the window on each axis."""
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations))
+
+    @property
     def even(self) -> bool:
         """Whether every output position sees all taps, at every input size."""
         if self.transposed:
@@ -39,29 +44,14 @@ class Window:
         """The padding before each axis, for the given spatial sizes of input and output."""
         if self.auto_pad in ("NOTSET", "VALID"):
             return list(self.pads[: len(self.size)])
-        wide, narrow = (target, source) if self.transposed else (source, target)
-        geometry = zip(wide, narrow, self.size, self.strides, self.dilations, self.output_padding)
-        totals = [max(0, (n - 1) * s + (k - 1) * d + 1 + extra - w) for w, n, k, s, d, extra in geometry]
+        totals = [max(0, total) for total in self.overhang(source, target)]
         return [total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
 
-
-@lru_cache(maxsize=256)
-def _sources(window: Window, source: Shape, target: Shape, backward: bool) -> Array:
-    """`[positions, taps]`: the flat position that each tap reads, or -1 for padding."""
-    begin = window.begin(source, target)
-    read, written = (target, source) if backward else (source, target)
-    flat, valid = np.zeros((1, 1), np.intp), np.ones((1, 1), bool)
-    for axis, taps in enumerate(window.size):
-        at, offset = np.arange(written[axis])[:, None], np.arange(taps) * window.dilations[axis] - begin[axis]
-        if window.transposed != backward:
-            index, rest = np.divmod(at - offset, window.strides[axis])
-        else:
-            index, rest = at * window.strides[axis] + offset, np.zeros(1, int)
-        inside = (rest == 0) & (index >= 0) & (index < read[axis])
-        shape = (len(flat) * len(index), -1)
-        flat = (flat[:, None, :, None] * read[axis] + index[None, :, None, :]).reshape(shape)
-        valid = (valid[:, None, :, None] & inside[None, :, None, :]).reshape(shape)
-    return np.where(valid, flat, -1)
+    def overhang(self, source: Shape, target: Shape) -> list[int]:
+        """How far the windows reach past the larger side, on both ends together."""
+        wide, narrow = (target, source) if self.transposed else (source, target)
+        geometry = zip(wide, narrow, self.reach, self.strides, self.output_padding)
+        return [(n - 1) * stride + reach + extra - w for w, n, reach, stride, extra in geometry]
 
 
 def rows(x: Array, axis: int, chosen: Array | None = None) -> Array:
@@ -72,24 +62,28 @@ def rows(x: Array, axis: int, chosen: Array | None = None) -> Array:
     return x.astype(np.float32, copy=False).reshape(-1, x.shape[-1])
 
 
-def patches(
-    x: Array, axis: int, window: Window, other: Sequence[int], chosen: Array | None = None, backward: bool = False
-) -> Array:
-    """`[positions, taps, channels]`: what the layer reads at each (or each `chosen`) output position.
-
-    `other` is the shape of the layer's output. With `backward`, `x` is at the output and `other` the input's shape.
-    """
-    here, there = tuple(x.shape[2:]), tuple(other[2:])
-    if not window.size or (window.taps == 1 and here == there and window.even):
+def patches(x: Array, axis: int, window: Window, output_shape: Sequence[int], chosen: Array | None = None) -> Array:
+    """`[positions, taps, channels]`: what the layer reads at each (or each `chosen`) position of its output."""
+    source, target = tuple(x.shape[2:]), tuple(output_shape[2:])
+    if not window.size or (window.taps == 1 and source == target and window.even):
         return rows(x, axis, chosen)[:, None]
-    sources = _sources(window, there, here, True) if backward else _sources(window, here, there, False)
-    count, channels, area = len(x), x.shape[1], prod(here)
-    padded = np.empty((count, area + 1, channels), np.float32)
-    padded[:, :area], padded[:, area] = np.moveaxis(x.reshape(count, channels, area), 1, 2), 0
-    if chosen is None:
-        return padded.take(sources, axis=1).reshape(-1, window.taps, channels)
-    sample, position = np.divmod(chosen, len(sources))
-    return padded.reshape(-1, channels).take(sample[:, None] * (area + 1) + sources[position] % (area + 1), axis=0)
+    rank, reach, begin = len(source), window.reach, window.begin(source, target)
+    strides, gaps = window.strides, (1,) * rank
+    if window.transposed:  # a plain convolution, with mirrored taps, over the input spread out by the strides
+        strides, gaps, begin = gaps, strides, [r - 1 - b for r, b in zip(reach, begin)]
+    needed = [(n - 1) * stride + r for n, stride, r in zip(target, strides, reach)]
+    sizes = [max(n + max(-b, 0), max(b, 0) + m * gap) for n, b, m, gap in zip(needed, begin, source, gaps)]
+    padded = np.zeros((len(x), *sizes, x.shape[1]), np.float32)
+    padded[:, *(slice(max(b, 0), max(b, 0) + m * gap, gap) for b, m, gap in zip(begin, source, gaps))] = np.moveaxis(
+        x, 1, -1
+    )
+    padded = padded[:, *(slice(max(-b, 0), max(-b, 0) + n) for b, n in zip(begin, needed))]
+    view = np.moveaxis(sliding_window_view(padded, reach, tuple(range(1, rank + 1))), rank + 1, -1)  # type: ignore[call-overload]
+    steps = (*strides, *(-d if window.transposed else d for d in window.dilations))
+    view = view[:, *(slice(None, None, step) for step in steps)]
+    if chosen is not None:
+        view = view[np.unravel_index(chosen, view.shape[: rank + 1])]
+    return view.reshape(-1, window.taps, x.shape[1])
 
 
 def flat(table: Array) -> Array:

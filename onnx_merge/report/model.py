@@ -45,6 +45,7 @@ class Inputs:
     real: int
     synthetic: int
     held_out: int
+    real_held_out: int
     guesses: list[str]
     sha256: str | None
 

@@ -53,9 +53,16 @@ def findings(report: Report) -> list[str]:
     lines = []
     if report.error is not None and report.inputs:
         agreement = "" if report.agreement is None or report.lossless else f", top-1 agreement {report.agreement:.1%}"
-        kind = "real" if report.inputs.real else "synthetic"
+        real = report.inputs.real_held_out
+        kind = (
+            "real inputs"
+            if real == report.inputs.held_out
+            else f"inputs, {real} of them real"
+            if real
+            else "synthetic inputs"
+        )
         lines.append(
-            f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}, on {report.inputs.held_out:,} held-out {kind} inputs."
+            f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}, on {report.inputs.held_out:,} held-out {kind}."
         )
     if inputs := report.inputs:
         counts = [

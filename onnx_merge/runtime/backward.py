@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from ..arrays import Array, is_float
 from ..graph.groups import Structure
@@ -32,7 +33,7 @@ class Backward:
         touched = dict.fromkeys(name for node in self.nodes for name in (*node.inputs, *node.outputs) if name)
         self.reads = [name for name in touched if not net.constant(name)]  # what the forward pass must supply
         self.exact = all(_rule(node) for node in self.nodes)
-        self._slopes: dict[int, Session] = {}
+        self._sessions: dict[object, Session] = {}
         self._values: dict[str, Any] = {}
 
     def run(self, values: Mapping[str, Any], seeds: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
@@ -82,15 +83,22 @@ class Backward:
             return kernel if kernel.parts == 1 else Kernel(**vars(kernel) | {"parts": node.attrs["group"]})
         return None
 
+    def apply(self, op: str, operands: list[Array], **attributes: Any) -> Array:
+        given = {f"{op}/operand{at}": np.ascontiguousarray(x, np.float32) for at, x in enumerate(operands)}
+        if (key := (op, *attributes.items())) not in self._sessions:
+            node = Node(-1, helper.make_node(op, list(given), ["result"], **attributes))
+            self._sessions[key] = self.engine.part(self.net, [node], given, node.outputs, optimise=False)
+        return self._sessions[key].run(given)["result"]
+
     def slope(self, node: Node, index: int) -> Array:
         name = node.inputs[index]
         operands = {read: self._raw(read) for read in node.reads}
         x = operands[name]
         size = np.abs(x)
         moved = x + (size + (0.1 * size.mean() + 1e-4)) * (3e-2 if x.dtype == np.float16 else 1e-3)
-        if node.key not in self._slopes:
-            self._slopes[node.key] = self.engine.part(self.net, [node], operands, node.outputs[:1], optimise=False)
-        (y,) = self._slopes[node.key].run(operands | {name: np.asarray(moved, x.dtype)}).values()
+        if node.key not in self._sessions:
+            self._sessions[node.key] = self.engine.part(self.net, [node], operands, node.outputs[:1], optimise=False)
+        (y,) = self._sessions[node.key].run(operands | {name: np.asarray(moved, x.dtype)}).values()
         return ((y - self._raw(node.outputs[0])) / (moved - x)).astype(np.float32, copy=False)
 
 

@@ -24,6 +24,9 @@ class Pass(Protocol):
 
     def kernel(self, node: Node) -> Kernel | None: ...
 
+    def apply(self, op: str, operands: list[Array], **attributes: Any) -> Array:
+        """Run one op in onnxruntime."""
+
     def slope(self, node: Node, index: int) -> Array:
         """The derivative of a pointwise op, by finite differences in onnxruntime."""
 
@@ -41,6 +44,10 @@ def unbroadcast(g: Array, shape: tuple[int, ...]) -> Array:
     )
 
 
+def _channel_sums(g: Array) -> Array:
+    return g.sum(0).reshape(g.shape[1], -1).sum(1)
+
+
 def _integers(p: Pass, node: Node, attribute: str, index: int, default: Any) -> list[int]:
     return p[node.inputs[index]].tolist() if node.input(index) else list(node.attrs.get(attribute, default))
 
@@ -50,22 +57,39 @@ def weighted(p: Pass, node: Node, g: Array, index: int) -> Array:
         return _matmul(p, node, g, index)
     if index == 2:
         bias = p[node.inputs[2]].shape
-        return unbroadcast(g, bias) * node.attrs.get("beta", 1.0) if node.op == "Gemm" else windows.rows(g, 1).sum(0)
-    x, blocks, parts = p[node.inputs[kernel.data]], kernel.blocks(p[node.inputs[kernel.weight]]), kernel.parts
+        return unbroadcast(g, bias) * node.attrs.get("beta", 1.0) if node.op == "Gemm" else _channel_sums(g)
+    x, weight, parts, taps = (
+        p[node.inputs[kernel.data]],
+        p[node.inputs[kernel.weight]],
+        kernel.parts,
+        kernel.window.taps,
+    )
     g = g * node.attrs["alpha"] if node.attrs.get("alpha", 1) != 1 else g
-    taps = kernel.window.taps
     if index == kernel.weight:
         inputs = windows.patches(x, kernel.in_axis, kernel.window, g.shape)
         inputs = inputs.reshape(len(inputs), taps, parts, -1).transpose(2, 0, 1, 3).reshape(parts, len(inputs), -1)
         outputs = windows.rows(g, kernel.out_axis).reshape(inputs.shape[1], parts, -1).transpose(1, 2, 0)
-        return kernel.from_blocks((outputs @ inputs).reshape(parts, -1, taps, blocks.shape[2]).swapaxes(2, 3))
-    outputs = windows.patches(g, kernel.out_axis, kernel.window, x.shape, backward=True)
-    outputs = outputs.reshape(len(outputs), taps, parts, -1)
-    if parts == 1:
-        result = outputs.reshape(len(outputs), -1) @ blocks[0].transpose(2, 0, 1).reshape(-1, blocks.shape[2])
-    else:
-        result = np.einsum("ntpo,poit->npi", outputs, blocks, optimize=blocks.shape[2] > 1)
+        return kernel.from_blocks((outputs @ inputs).reshape(parts, outputs.shape[1], taps, -1).swapaxes(2, 3))
+    if kernel.window.size:
+        return _convolve_back(p, kernel, weight, g, x.shape[2:])
+    result = windows.rows(g, kernel.out_axis) @ kernel.table(weight)[:, :, 0]
     return np.moveaxis(result.reshape(np.moveaxis(x, kernel.in_axis, -1).shape), -1, kernel.in_axis)
+
+
+def _convolve_back(p: Pass, kernel: Kernel, weight: Array, g: Array, size: tuple[int, ...]) -> Array:
+    """Conv and ConvTranspose are each other's adjoints. At stride 1, a Conv with mirrored taps is the faster one."""
+    window = kernel.window
+    begin = window.begin(size, g.shape[2:])
+    end = [total - b for total, b in zip(window.overhang(size, g.shape[2:]), begin)]
+    shared = {"group": kernel.parts, "strides": window.strides, "dilations": window.dilations}
+    if window.transposed:
+        return p.apply("Conv", [g, weight], pads=(*begin, *np.maximum(end, 0).tolist()), **shared)
+    mirrored = tuple(reach - 1 - pad for reach, pad in zip(window.reach * 2, begin + end))
+    if set(window.strides) == {1} and min(mirrored) >= 0:
+        weight = kernel.from_blocks(kernel.blocks(weight).swapaxes(1, 2)[..., ::-1])
+        return p.apply("Conv", [g, weight], pads=mirrored, **shared)
+    pads, unread = (*begin, *(max(e, 0) for e in end)), tuple(max(-e, 0) for e in end)
+    return p.apply("ConvTranspose", [g, weight], pads=pads, output_padding=unread, **shared)
 
 
 def _matmul(p: Pass, node: Node, g: Array, index: int) -> Array:
@@ -134,7 +158,7 @@ def _normalise(p: Pass, node: Node, g: Array, index: int) -> Array:
 
 def _batch_norm(p: Pass, node: Node, g: Array, index: int) -> Array:
     if index:  # the shift, which is the only one of its parameters that is refined
-        return windows.rows(g, 1).sum(0)
+        return _channel_sums(g)
     factor = p[node.inputs[1]] / np.sqrt(p[node.inputs[4]] + node.attrs.get("epsilon", 1e-5))
     return g * factor.reshape(-1, *[1] * (g.ndim - 2))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..arrays import Lazy, Shelf
 from ..data.samples import Batch
+from ..data.tokens import is_mask
 from ..graph.net import Net, Node
 from .engine import Engine, Session
 
@@ -47,11 +48,13 @@ class Stages:
         for node in net.upstream(goals):
             for name in node.reads:
                 self._users.setdefault(name, []).append(node.key)
+        self._inputs = [value.name for value in net.inputs]
+        self._masks = [name for name in self._inputs if is_mask(name)]
         start: frozenset[int] = frozenset()
         self._positions = [_Position(start, {}) for _ in batches]
 
     def fetch(self, names: Iterable[str], count: int | None = None, advance: bool = True) -> Iterator[dict[str, Any]]:
-        """The named values and the graph inputs, for each of the first `count` batches."""
+        """The named values and any padding mask, for each of the first `count` batches."""
         names = list(dict.fromkeys(names))
         positions = [p if advance else _Position(p.done, dict(p.values)) for p in self._positions[:count]]
         cohorts = itertools.groupby(zip(self.batches, positions), lambda pair: pair[1].done)
@@ -74,14 +77,14 @@ class Stages:
             wanted = live | later | set(names)
             session: Session | None = None
             for batch, position in cohort:
-                values = _Values(batch.read(), position.values, net)
+                values = _Values(batch, position.values, net)
                 if outputs := [name for name in made if name in wanted]:
                     session = session or self._open(stage, values, outputs)
                     fresh = session.run(values)
                 else:
                     fresh = {}
                 values.update(fresh)
-                result = {**values.feed, **{name: values[name] for name in names}} if last else None
+                result = {name: values[name] for name in names + self._masks} if last else None
                 stays = live if last else wanted
                 kept = {name: value for name, value in position.values.items() if name in stays}
                 position.done, position.values = done, kept
@@ -92,7 +95,7 @@ class Stages:
     def _open(self, stage: list[Node], values: "_Values", outputs: list[str]) -> Session:
         read = dict.fromkeys(name for node in stage for name in node.reads)
         constants = self.net.upstream(name for name in read if self.net.constant(name))
-        given = {name: values[name] for name in read if name in values.feed or name in values.held}
+        given = {name: values[name] for name in read if name in self._inputs or name in values.held}
         return self.engine.part(self.net, constants + stage, given, outputs, self._optimise)
 
     def _keep(self, value: Any) -> Any:
@@ -115,11 +118,13 @@ class Stages:
 class _Values(dict[str, Any]):
     """The values of one batch, each read from where it waits when first asked for."""
 
-    def __init__(self, feed: dict[str, Any], held: dict[str, Any], net: Net) -> None:
-        super().__init__(feed)
-        self.feed, self.held, self._net = feed, held, net
+    def __init__(self, batch: Batch, held: dict[str, Any], net: Net) -> None:
+        self.held, self._batch, self._net = held, batch, net
 
     def __missing__(self, name: str) -> Any:
         value = self.held[name] if name in self.held else self._net.constant(name)
-        self[name] = value.read() if isinstance(value, Lazy) else value
-        return self[name]
+        if value is None:
+            self.update(self._batch.read())
+        else:
+            self[name] = value.read() if isinstance(value, Lazy) else value
+        return self.get(name)

@@ -1,16 +1,22 @@
 """Provides the inputs of a run: some to fit on, and others to measure on."""
 
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from ..data.samples import Samples
 from ..errors import GateError
 from ..graph.net import Net
 from ..runtime.compare import Distance, Reference
 from .job import Job
-from . import synthesis
+from .synthesis import Synthesiser
 
-HELD_OUT = 1000
-LOSSLESS_SAMPLES = 16
+MOST_HELD_OUT = 1000
+LEAST_HELD_OUT = 128
+LOSSLESS_SAMPLES = 8
+PAPER_SAMPLES = 10_000
+MOST_SYNTHETIC = 20_000
 
 
 @dataclass
@@ -18,21 +24,67 @@ class Calibration:
     fitting: Samples
     held_out: Samples
     reference: Reference
-    real: int
-    synthetic: int = 0
+    real: int  # how many of all the samples are the user's
+    real_held_out: int
     guesses: list[str] = field(default_factory=list)
+    _measured: WeakKeyDictionary[Net, Distance] = field(default_factory=WeakKeyDictionary)
 
     def distance(self, net: Net) -> Distance:
-        return self.reference.distance(net)
+        """Of a net that is edited no more."""
+        if net not in self._measured:
+            self._measured[net] = self.reference.distance(net)
+        return self._measured[net]
 
 
 def calibrate(job: Job, real: Samples | None, lossy: bool) -> Calibration:
-    count = len(real) if real else job.options.samples or 10000
     if not lossy:
-        count = min(count, LOSSLESS_SAMPLES)
-    samples = real[:count] if real else synthesis.noise(job, count)
-    held = min(HELD_OUT, max(count // 10, min(count // 4, 32), 1)) if lossy else count
-    reference = Reference(job.engine, job.structure.net, job.taps, job.batches(samples[:held]))
-    if lossy and not any(reference.variation.values()):
-        raise GateError("outputs do not vary")
-    return Calibration(samples[held:] or samples, samples[:held], reference, len(real or ()))
+        return _for_lossless(job, real)
+    data = _from_real(job, real) if real else _from_nothing(job)
+    if job.taps and not any(data.reference.variation.values()):
+        remedy = "pass more inputs, and varied ones" if real else "pass real inputs with --data, or their --input-range"
+        kind = "the held-out data" if real else "synthetic inputs"
+        raise GateError(f"the model's outputs do not vary on {kind}, so no error can be measured; {remedy}")
+    return data
+
+
+def _reference(job: Job, samples: Samples) -> Reference:
+    return Reference(job.engine, job.structure.net, job.taps, job.batches(samples))
+
+
+def _affordable(job: Job) -> int:
+    """A second's worth of samples for a small model, and a few hundred for a large one."""
+    return int(np.clip(1 / job.forward_seconds, np.clip(6 / job.forward_seconds, 256, 1024), MOST_SYNTHETIC))
+
+
+def _for_lossless(job: Job, real: Samples | None) -> Calibration:
+    samples = real[: 8 * LOSSLESS_SAMPLES] if real else Synthesiser(job).white(LOSSLESS_SAMPLES)
+    count = len(samples) if real else 0
+    return Calibration(Samples([]), samples, _reference(job, samples), count, count)
+
+
+def _from_nothing(job: Job) -> Calibration:
+    options, maker = job.options, Synthesiser(job)
+    maker.infer_levels()
+    count = options.samples or _affordable(job)
+    held_out = maker.draw(int(np.clip(_affordable(job) // 8, 32, MOST_HELD_OUT)), "checking", checking=True)
+    fitting = Samples([])
+    if options.method == "auto":
+        fitting = maker.draw(count, "fitting")
+    elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
+        fitting = maker.white(options.samples or min(PAPER_SAMPLES, 2 * count))
+    return Calibration(fitting, held_out, _reference(job, held_out), 0, 0, maker.guesses)
+
+
+def _from_real(job: Job, real: Samples) -> Calibration:
+    """`auto` tops few samples up with variations. Those of a held-out sample are held out too."""
+    count, maker = len(real), Synthesiser(job)
+    held = min(MOST_HELD_OUT, max(count // 10, min(count // 4, 32)))
+    held_out, fitting = real[:held], real[held:]
+    affordable = _affordable(job)
+    if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8)):
+        held_out += maker.around(held_out or real, least - held, count, "checking")
+    if job.options.method == "auto" and count < affordable:
+        extra = affordable - count if count < 1000 else min(affordable - count, 3 * count)
+        fitting += maker.around(fitting, extra, count, "fitting")
+        fitting = fitting[job.rng("order").permutation(len(fitting))]
+    return Calibration(fitting, held_out, _reference(job, held_out), count, held)

@@ -62,9 +62,17 @@ def _digest(loaded: Loaded) -> str:
 
 
 def inputs(data: Calibration, real: Samples | None) -> Inputs:
-    synthetic = data.synthetic
+    synthetic = len(data.fitting) + len(data.held_out) - data.real
     source = "mixed" if data.real and synthetic else "real" if data.real else "synthetic"
-    return Inputs(source, data.real, synthetic, len(data.held_out), data.guesses, real.digest if real else None)
+    return Inputs(
+        source,
+        data.real,
+        synthetic,
+        len(data.held_out),
+        data.real_held_out,
+        data.guesses,
+        real.digest if real else None,
+    )
 
 
 def add_units(job: Job, report: Report, result: Narrowed) -> None:

@@ -20,7 +20,7 @@ ROWS = 10_000
 RIDGE = 1e-3
 
 
-def prune(job: Job, net: Net, alive: Array, widths: Mapping[Group, int]) -> Narrowed:
+def prune(job: Job, net: Net, alive: Array, widths: Mapping[Group, int], method: str) -> Narrowed:
     """The l1, l2 and random baselines."""
     result, rng = alive.copy(), job.rng("baseline")
     for group, width in widths.items():
@@ -28,7 +28,7 @@ def prune(job: Job, net: Net, alive: Array, widths: Mapping[Group, int]) -> Narr
         incoming = [
             layer.read(net)[0][at[live]][:, :, job.structure.masks(layer, alive)[1]] for layer, at in group.rows.items()
         ]
-        order = merge.norm_order(_side_by_side(incoming), job.options.method, rng)
+        order = merge.norm_order(_side_by_side(incoming), method, rng)
         result[group.units] = False
         result[group.units[live][first_of_each(order, width, group.parts[live])]] = True
     return job.narrowed(net, result)

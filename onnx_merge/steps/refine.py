@@ -36,17 +36,20 @@ def refine(
     kept = (macs / job.costs["macs"](job.costs["macs"].full)) ** 0.5
     per_sample = SECONDS_PER["mac"] * macs + SECONDS_PER["element"] * kept * sum(job.elements)
     per_step = SECONDS_PER["node"] * len(net.nodes) + SECONDS_PER["parameter"] * job.costs["params"](widths)
-    size = min(teacher.batches[0].size, int(np.clip(2 * per_step / per_sample, 16, 128)))
+    size = min(max(batch.size for batch in teacher.batches), int(np.clip(2 * per_step / per_sample, 16, 128)))
     steps = int(min(seconds / (per_step + size * per_sample), MOST_EPOCHS * samples / size))
     held = sum(prod(job.structure.seen.shape[name]) for name in (*names, *job.feeds[0]))
-    if steps < LEAST_STEPS or 4 * held * samples > MOST_BYTES:
+    by_sample = not job.stacks or all(job.structure.seen.shape[name][:1] == (1,) for name in names)
+    if steps < LEAST_STEPS or 4 * held * samples > MOST_BYTES or not by_sample:
         return None
     rates = _trainable(job, net)
     backward = Backward(job.engine, job.structure, net, rates, names)
     if not backward.exact:
         return None
     adam = Adam({name: net.array(name) for name in rates}, {name: rate * rms for name, rms in rates.items()}, steps)
-    data = [{name: values[name] for name in (*names, *job.feeds[0])} for values in teacher.fetch(names)]
+    data = [
+        {name: values[name] for name in (*names, *job.feeds[0])} for values in teacher.fetch([*names, *job.feeds[0]])
+    ]
     feeds = _minibatches(data, [batch.size for batch in teacher.batches], size, job.rng("refine"))
     outputs = [name for name in dict.fromkeys([*backward.reads, *names]) if name in net.producer]
     engine = replace(job.engine, threads=1)  # its threads and those of BLAS would wait on each other at every step
@@ -98,11 +101,4 @@ def _minibatches(data: Sequence[Feed], sizes: Sequence[int], size: int, rng: np.
         for at, count in enumerate(sizes):
             picks += [(at, rows) for rows in np.array_split(rng.permutation(count), max(1, round(count / size)))]
         for at, rows in (picks[number] for number in rng.permutation(len(picks))):
-            yield (
-                data[at]
-                if len(rows) == sizes[at]
-                else {
-                    name: x.reshape(sizes[at], -1, *x.shape[1:])[rows].reshape(-1, *x.shape[1:])
-                    for name, x in data[at].items()
-                }
-            )
+            yield {name: x[rows] if len(x) == sizes[at] > 1 else x for name, x in data[at].items()}

@@ -11,8 +11,9 @@ from ..graph.export import storage_type
 from ..graph.layers import Layer, WeightOverflow
 from ..graph.net import Net
 from ..graph.surroundings import Surroundings
+from ..graph.taps import Tap
 from ..methods import windows
-from ..methods.regress import Design, Ridge, strength
+from ..methods.regress import Design, Ridge, fit_rectified, strength
 from ..runtime.stages import Stages
 from .job import Job, Narrowed
 from .rows import Pile, Sampler, input_rows, sites
@@ -21,7 +22,7 @@ RIDGE = 1e-3
 ROWS_PER_COLUMN = 24
 LEAST_ROWS = 12000
 FULL_COLUMNS = 6000  # past this, a Conv or a flattened image is refitted channel by channel only
-RECTIFIED_ROUNDS = 2
+SPREAD = 1.0
 
 
 def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, first_token: Mapping[Layer, float]) -> None:
@@ -38,6 +39,14 @@ def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, first_toke
         problem.gather(teacher, stages, first_token.get(layer, 1.0))
         if solution := problem.solve(teacher.net, net):
             write_rounded(layer, net, *solution)
+        for tap in job.taps:
+            if (
+                tap.classes is not None
+                and layer.bias_slot(net)
+                and around.scores(layer, tap.name)
+                and structure.seen.shape[tap.name][tap.classes] == layer.units
+            ):
+                _restore_spread(job, tap, layer, teacher, stages)
 
 
 def write_rounded(layer: Layer, net: Net, table: Array, bias: Array) -> None:
@@ -119,7 +128,7 @@ class _Problem:
         flat = self._folded(layer.read(original)[0]) if self.folds else np.array(windows.flat(table), np.float32)
         if self.sites is not None and x.shape[1] / parts > FULL_COLUMNS:
             return windows.unflat(flat, taps), y.mean(0) - flat @ x.mean(0)
-        skips = self.skips.take() if self.skip and self.rectified else np.zeros((1, len(table)), np.float32)
+        skips = self.skips.take() if self.skip and self.rectified else None
         bias, intercept = bias.copy(), layer.bias_slot(net) is not None
         for rows, columns in zip(
             np.split(np.arange(len(table)), parts), np.split(np.arange(x.shape[1]).reshape(taps, -1), parts, 1)
@@ -128,15 +137,29 @@ class _Problem:
             design = Design(x if parts == 1 else x[:, columns.ravel()].copy(), self.weights, intercept)
             floor = RIDGE if self.job.options.ridge is None else self.job.options.ridge + 1e-5
             part = slice(rows[0], rows[-1] + 1)
-            flat[at], bias[rows] = self._regress(
-                Ridge(design, strength(design, floor)), y[:, part], skips[:, part], flat[at]
-            )
+            ridge = Ridge(design, strength(design, floor))
+            if self.rectified and intercept:
+                flat[at], bias[rows] = fit_rectified(
+                    ridge, y[:, part], None if skips is None else skips[:, part], flat[at]
+                )
+            else:
+                flat[at], bias[rows] = ridge.solve(y[:, part], flat[at])
         return windows.unflat(flat, taps), bias
 
-    def _regress(self, ridge: Ridge, y: Array, skips: Array, prior: Array) -> tuple[Array, Array]:
-        """Under a Relu, a value that stays below zero is right whatever it is; the later rounds stop fitting it."""
-        solution = ridge.solve(y.copy(), prior)
-        for _ in range(RECTIFIED_ROUNDS * self.rectified):
-            estimate = ridge.predict(*solution)
-            solution = ridge.solve(np.where(y + skips > 0, y, np.minimum(estimate, -skips)), prior)
-        return solution
+
+def _restore_spread(job: Job, tap: Tap, layer: Layer, teacher: Stages, student: Stages) -> None:
+    """A refit shrinks the scores of the classes that lost most, and those would seldom come first any more."""
+
+    def moments(stages: Stages, advance: bool) -> tuple[Array, Array]:
+        assert tap.classes is not None
+        scores = np.concatenate(
+            [windows.rows(v[tap.name], tap.classes) for v in stages.fetch([tap.name], advance=advance)]
+        )
+        return scores.mean(0), scores.std(0)
+
+    (mean, spread), (table, bias) = moments(teacher, True), layer.read(student.net)
+    for _ in student.fetch([layer.input]):
+        pass
+    low, narrow = moments(student, False)
+    gain = np.clip(spread / (narrow + 1e-30), 0.5, 2) ** SPREAD
+    write_rounded(layer, student.net, table * gain[:, None, None], bias * gain + mean - low * gain)

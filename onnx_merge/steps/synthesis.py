@@ -1,20 +1,157 @@
+"""Makes the inputs for a run that has no data, or too little, and finds their scale by asking the model."""
+
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
-from ..data.samples import Samples, Block
+
+from ..arrays import Array, Feed, Lazy, Shelf
+from ..data import tokens
+from ..data.samples import Block, Samples
+from ..data.synthetic import Integers, Level, Numbers
+from ..data.variations import Variations
+from ..methods import windows
+from ..runtime.compare import Reference, centred
+from ..runtime.stages import Stages
+from .job import Job
+
+# The ways in which images are usually fed, each with a penalty for being the rarer one.
+LEVELS = [
+    (Level(0.0, 1.0, "standardised"), 0.0),
+    (Level(0.45, 0.25, "0 to 1"), 0.2),
+    (Level(0.0, 0.5, "-1 to 1"), 0.4),
+    (Level(0.0, 60.0, "0 to 255, less the mean"), 0.8),
+    (Level(115.0, 60.0, "0 to 255"), 0.6),
+]
+RESCALINGS = [(0, 0.2), (0, 4), (1, 1), (-1, 1), (0, 20), (4, 4), (-4, 4), (0, 0.03), (0, 200), (100, 100), (0, 5000)]
+TRIAL_SAMPLES = 8
+CHUNK_BYTES = 2**24
 
 
-def noise(job, count):
-    rng = job.rng("noise")
-    return Samples.of(
-        [
-            Block.of(
-                {
-                    n: (
-                        rng.standard_normal((count, *x.shape), np.float32).astype(x.dtype)
-                        if x.dtype.kind == "f"
-                        else np.broadcast_to(x, (count, *x.shape))
-                    )
-                    for n, x in job.feeds[0].items()
-                }
+class Synthesiser:
+    def __init__(self, job: Job) -> None:
+        self.job, self._shelf = job, Shelf(2**28)
+        self.sources: dict[str, Numbers | Integers] = {}
+        for spec in job.inputs:
+            example = job.feeds[0][spec.name]
+            if tokens.is_derived(spec, job.inputs) or not example.size or example.dtype.kind not in "fiub":
+                continue
+            make = Numbers if spec.dtype.kind == "f" else Integers.of
+            self.sources[spec.name] = make(job.structure, spec, example.shape)
+        self._numbers = [source for source in self.sources.values() if isinstance(source, Numbers)]
+
+    def infer_levels(self) -> None:
+        for source in self._numbers:
+            if level := source.known_level(self.job.rng("level")):
+                source.level = level
+            elif source.is_signal:
+                source.level = min(LEVELS, key=partial(self._implausibility, source))[0]
+        free = [(source, source.level) for source in self._numbers if not source.spec.bounds]
+        for shift, factor in RESCALINGS if free else ():
+            if self._outputs_vary():
+                return
+            for source, level in free:
+                source.level = Level(
+                    level.mean + shift * level.deviation, factor * level.deviation, "rescaled until the outputs varied"
+                )
+
+    def _outputs_vary(self) -> bool:
+        job = self.job
+        batches = job.batches(self.draw(TRIAL_SAMPLES, "trial", checking=True))
+        reference = Reference(job.engine, job.structure.net, job.taps, batches)
+        return any(reference.variation[tap.name] > 1e-6 * reference.magnitude[tap.name] for tap in job.taps)
+
+    def _implausibility(self, source: Numbers, candidate: tuple[Level, float]) -> float:
+        """On inputs like its training data, a net's units are neither stuck nor huge, and class scores differ by a few."""
+        job, (source.level, penalty) = self.job, candidate
+        layers = [layer for layer in job.structure.layers.values() if layer.kernel.window.size][:6]
+        scored = [tap for tap in job.taps if tap.classes is not None]
+        names = [layer.output for layer in layers] + [tap.name for tap in scored]
+        if not layers:
+            return penalty
+        found = list(
+            Stages(job.engine, job.structure.net, job.batches(self.draw(TRIAL_SAMPLES, "trial")), []).fetch(names)
+        )
+        outputs = [np.concatenate([values[layer.output] for values in found]).astype(np.float32) for layer in layers]
+        axes = [(0, *range(2, y.ndim)) for y in outputs]
+        moments = [(y.mean(at), y.std(at) + 1e-20) for y, at in zip(outputs, axes)]
+        stuck = np.mean([np.median(np.log1p((mean / deviation) ** 2)) for mean, deviation in moments])
+        size = np.log(np.median(moments[0][1]) / 0.7) ** 2 / (8 if scored else 3)
+        for tap in scored:
+            scores = np.concatenate(
+                [windows.rows(centred(tap, values[tap.name]), tap.classes or 0) for values in found]
             )
-        ]
-    )
+            size += min(9, np.log((scores - scores.mean(0)).std() / 1.5 + 1e-20) ** 2) / len(scored)
+        return float(np.nan_to_num(penalty + 2 * stuck + size, nan=np.inf))
+
+    @property
+    def guesses(self) -> list[str]:
+        """What was assumed of each input, in words."""
+        found, rng = [], self.job.rng("guesses")
+        for spec in self.job.inputs:
+            shape, source = list(self.job.feeds[0][spec.name].shape), self.sources.get(spec.name)
+            size = f"shape {shape}" + (
+                " (--input-shape sets another)" if None in spec.dims[1:] and not spec.shape else ""
+            )
+            if isinstance(source, Numbers):
+                x = source.draw(rng, TRIAL_SAMPLES).astype(float)
+                found.append(
+                    f"'{spec.name}' has {size}, and is {source.kind}, mean {x.mean():.2g}, deviation {x.std():.2g} ({source.level.reason})"
+                )
+            elif source:
+                found.append(f"'{spec.name}' has {size}, and holds {source.kind}")
+        return found
+
+    def draw(self, count: int, purpose: str, checking: bool = False) -> Samples:
+        rng = self.job.rng(purpose)
+        return self._in_chunks(
+            count,
+            lambda size: self._completed({n: s.draw(rng, size, checking) for n, s in self.sources.items()}, size, rng),
+        )
+
+    def white(self, count: int) -> Samples:
+        """`N(0, I)`, as the paper's methods take it; uniform where a range is given."""
+        rng = self.job.rng("white")
+
+        def values(source: Numbers | Integers, size: int) -> Array:
+            if isinstance(source, Integers):
+                return source.draw(rng, size)
+            shape, bounds = (size, *source.shape), source.spec.bounds
+            return (rng.uniform(*bounds, shape) if bounds else rng.standard_normal(shape, np.float32)).astype(
+                source.spec.dtype
+            )
+
+        return self._in_chunks(
+            count, lambda size: self._completed({n: values(s, size) for n, s in self.sources.items()}, size, rng)
+        )
+
+    def around(self, real: Samples, count: int, known: int, purpose: str) -> Samples:
+        """Variations of the `real` samples. The fewer real samples are `known`, the more noise they get."""
+        result, rng = Samples([]), self.job.rng(purpose)
+        for alike in real.alike():
+            result += self._in_chunks(
+                count * len(alike) // len(real), partial(Variations(alike, self.sources, known).draw, rng)
+            )
+        return result
+
+    def _completed(self, feed: Feed, count: int, rng: np.random.Generator) -> Feed:
+        """Add the inputs that have no source. Masks get lengths of their own."""
+        for name, example in self.job.feeds[0].items():
+            if name not in feed:
+                feed[name] = np.repeat(example[None], count, 0)
+                if tokens.is_mask(name):
+                    length = example.shape[-1]
+                    feed[name] *= np.arange(length) < rng.integers(length // 3 + 1, length + 1, (count, 1, 1))
+        return {name: feed[name] for name in self.job.feeds[0]}
+
+    def _in_chunks(self, count: int, make: Callable[[int], Feed]) -> Samples:
+        step = max(1, CHUNK_BYTES // max(1, sum(x.nbytes for x in self.job.feeds[0].values())))
+        blocks = []
+        for size in (min(step, count - start) for start in range(0, count, step)):
+            held = {name: self._shelf.keep(x) for name, x in make(size).items()}
+            blocks.append(Block(size, {name: x.shape[1:] for name, x in held.items()}, partial(_rows, held)))
+        return Samples.of(blocks)
+
+
+def _rows(held: dict[str, Lazy], rows: Array) -> Feed:
+    return {name: x.read()[rows] for name, x in held.items()}

@@ -113,7 +113,7 @@ class Target:
             return self._auto.narrow(cuts)
         if options.method.startswith("m-"):
             return paper.merge_clusters(job, self.net, self.alive, cuts, data.fitting, options.method, options.cluster)
-        return paper.prune(job, self.net, self.alive, cuts)
+        return paper.prune(job, self.net, self.alive, cuts, options.method)
 
     def _search(self, data: Calibration, menus: list[Menu]) -> Narrowed:
         """The smallest net found whose measured error is within the limit. Each trial corrects the prediction."""

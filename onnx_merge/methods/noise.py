@@ -1,0 +1,70 @@
+"""Random arrays with the structure of real inputs. Each has about zero mean and unit variance.
+
+Pictures are `[count, channels, *sides]`, with any number of sides.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import fft
+
+from ..arrays import Array
+
+CHROMA = 0.45  # the part of a colour that one channel has for itself
+LEAVES = 48
+LEAF_GRID = 112  # larger pictures are laid out at this size, and stretched
+
+
+def _coloured(rng: np.random.Generator, count: int, channels: int, rest: Sequence[int]) -> Array:
+    own = rng.standard_normal((count, channels, *rest), np.float32)
+    if channels != 3:
+        return own
+    return CHROMA * own + (1 - CHROMA**2) ** 0.5 * rng.standard_normal((count, 1, *rest), np.float32)
+
+
+def pink(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
+    """Amplitudes that fall as 1/f, like those of photographs."""
+    sides, axes = shape[1:], tuple(range(2, len(shape) + 1))
+    frequencies = np.meshgrid(*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1]), indexing="ij", sparse=True)
+    radius = np.sqrt(sum(f**2 for f in frequencies) + (1 / max(sides)) ** 2)
+    falloff = (radius ** -(0.25 + 0.5 * sum(side > 1 for side in sides))).astype(np.float32)
+    noise = fft.irfftn(fft.rfftn(_coloured(rng, count, shape[0], sides), axes=axes) * falloff, sides, axes=axes)
+    return noise / (noise.std() or 1)
+
+
+def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
+    """Overlapping ellipses of all sizes, with texture: the edges and flat regions that pink noise lacks."""
+    channels, sides = shape[0], [min(side, LEAF_GRID) for side in shape[1:]]
+    places = np.stack(np.meshgrid(*(np.linspace(-1, 1, n, dtype=np.float32) for n in sides), indexing="ij")).reshape(
+        len(sides), -1
+    )
+    pairs = np.triu_indices(len(sides))
+    powers = np.vstack([places[pairs[0]] * places[pairs[1]], places, np.ones_like(places[:1])])
+    radius = np.sort(0.1 * rng.uniform(0.05, 1, (count, LEAVES)) ** -0.8)  # the smallest lie on top
+    turn = np.linalg.qr(rng.standard_normal((count, LEAVES, len(sides), len(sides))))[0]
+    axes = turn / (radius[..., None, None] * np.exp(0.6 * rng.standard_normal((count, LEAVES, 1, len(sides)))))
+    form, centre = axes @ axes.swapaxes(2, 3), rng.uniform(-1, 1, (count, LEAVES, len(sides), 1))
+    pull = form @ centre
+    terms = [form[..., *pairs] * (2 - np.equal(*pairs)), -2 * pull[..., 0], (pull * centre).sum(2)]
+    terms = np.concatenate(terms, 2).astype(np.float32)
+    terms[:, -1] = 0  # the last leaf is the background
+    top = np.stack([((powers.T @ leaves.T) < 1).argmax(1) for leaves in terms])
+    colours = 0.85 * _coloured(rng, count, channels, [LEAVES]) + 0.35 * _coloured(rng, count, channels, [1])
+    flat = np.take_along_axis(colours, top[:, None], 2).reshape(count, channels, *sides)
+    for axis, (side, full) in enumerate(zip(sides, shape[1:]), 2):
+        flat = flat.take(np.arange(full) * side // full, axis)
+        flat = 0.7 * flat + 0.15 * (np.roll(flat, 1, axis) + np.roll(flat, -1, axis))  # real edges are soft
+    return flat + 0.5 * pink(rng, count, shape)
+
+
+def shaping(weights: Array, power: float) -> Array:
+    """`[factors, inputs]`: noise times this has the correlations that a layer `[out, inputs]` implies.
+
+    Training grows a weight along each direction about as the data's deviation along it, so `power` is about 1.
+    """
+    few = len(weights) < weights.shape[1]
+    values, vectors = np.linalg.eigh(weights @ weights.T if few else weights.T @ weights)
+    singular = np.sqrt(np.maximum(values, 1e-10 * values[-1] + 1e-30))
+    directions = vectors.T @ weights / singular[:, None] if few else vectors.T
+    factors = directions * (singular / singular[-1])[:, None] ** power
+    return (factors / np.sqrt(np.square(factors).sum(0).mean() + 1e-30)).astype(np.float32)

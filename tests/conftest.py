@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+from helpers import SAMPLES, run
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return np.load(SAMPLES / "digits_inputs.npy")
+
+
+@pytest.fixture(scope="session")
+def accuracy():
+    """Top-1 of a model on the digits that no sample model was trained on."""
+    test = dict(np.load(SAMPLES / "digits_test.npz"))
+
+    def score(model, shape=(64,)):
+        return (run(model, {"pixels": test["pixels"].reshape(-1, *shape)})[0].argmax(1) == test["labels"]).mean()
+
+    return score
