@@ -112,11 +112,12 @@ class Options:
             ("image_mean", tuple, lambda v: all(map(math.isfinite, v)), "finite"),
             ("image_std", tuple, lambda v: all(0 < x < math.inf for x in v), "more than 0"),
         ]
+        plain: dict[type, Any] = {Integral: int, Real: float}  # numpy's scalars are no JSON
         for name, kind, holds, wanted in rules:
             if (value := getattr(self, name)) is not None:
                 if not isinstance(value, kind) or not holds(value):
                     raise UsageError(f"{_flag(name)} must be {wanted}, not {value!r}")
-                setattr(self, name, int(value) if kind is Integral else float(value) if kind is Real else value)  # type: ignore[call-overload]
+                setattr(self, name, plain.get(kind, kind)(value))
         if self.retention is not None and self.budgets:
             raise UsageError("--retention does not combine with --params or --macs")
         if not all(pattern and 0 < value <= 1 for pattern, value in self.layer.items()):

@@ -55,14 +55,15 @@ def compress(source: ModelSource, options: Options, progress: Progress) -> Outco
     progress("Validating", 0, 1)
     distance = data.distance(result.net)
     report.lossless = not options.sparsity and bool((result.alive == target.alive).all())
+    report.inputs = describe.inputs(data, real)
+    report.error, report.output_errors = distance.error, distance.outputs
+    report.agreement, report.variety = distance.agreement, distance.variety
     if report.lossless:
         gate.check_exact(job, data, result.net)
     else:
-        gate.check_lossy(job, data, distance)
+        gate.check_lossy(report, options.max_error)
     describe.add_units(job, report, result)
     describe.add_layer_errors(job, report, data, result)
-    report.inputs = describe.inputs(data, real)
-    report.error, report.agreement, report.output_errors = distance.error, distance.agreement, distance.outputs
     del data, target
     verified = verify(job, loaded, result.net)
     report.after = after = describe.size(job, job.widths(result.alive))

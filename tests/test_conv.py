@@ -174,7 +174,8 @@ def test_c2f_block(halves, opset):
 def test_fused_ops_stay_fused():
     body = """h = com.microsoft.FusedConv<activation="Clip", activation_params=[0.0, 6.0]>(x, w1, b1)
         k = com.microsoft.FusedConv<activation="Relu">(h, w2, , x) f = Flatten(k)
-        a = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.1, transB=1>(f, w3, b3) y = Gemm(a, w4)"""
+        a = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.1, transB=1>(f, w3, b3)
+        y = Gemm(a, w4)"""
     shapes = {"w1": (8, 3, 1, 1), "b1": (8,), "w2": (3, 8, 1, 1), "w3": (6, 12), "b3": (6,), "w4": (6, 2)}
     model = plant(plant(build("(float[N,3,2,2] x) => (float[N,2] y)", body, **shapes), "w1", "b1"), "w3", "b3")
     result = assert_lossless(model, {"w1": 2, "w3": 2})

@@ -109,7 +109,7 @@ def test_a_fixed_batch_takes_several_samples_at_once():
         (X.astype(complex), ROW, "complex"),
         ({"a": X, "b": X}, ROW, "holds 'a', 'b', but the model needs 'x'"),
         ([(X, np.zeros(4))], ROW, "without labels"),
-        (5, ROW, "must be a path"),
+        (object(), ROW, "must be a path"),
     ],
 )
 def test_data_that_does_not_fit(data, spec, message):

@@ -61,7 +61,7 @@ def test_m_logit_inverts_the_activation(activation, function, inverse):
 
 
 def test_epsilon_and_ridge():
-    assert merged(pair(b=(30, 40)), method="m-logit", epsilon=0.1)[:2] == pytest.approx([0, np.log(9)], abs=1e-3)
+    assert merged(pair(b=(7, 8)), method="m-logit", epsilon=0.1)[:2] == pytest.approx([0, np.log(9)], abs=1e-3)
     assert merged(pair(), method="m-logit", ridge=1e9)[:2] == pytest.approx([0, 0], abs=1e-5)
 
 

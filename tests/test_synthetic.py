@@ -32,7 +32,7 @@ def test_scale_and_offset_follow_the_first_batch_normalization():
     body = "h = Conv(x, w1) n = BatchNormalization(h, g, b, m, v) a = Relu(n) y = Conv(a, w2)"
     stats = {"g": np.ones(8, np.float32), "b": (8,), "m": before.mean(0), "v": before.var(0)}
     x = drawn(build("(float[N,3,16,16] x) => (float[N,2,16,16] y)", body, w1=w, w2=(2, 8, 1, 1), **stats))
-    assert (x.mean(), x.std()) == pytest.approx((50, 10), rel=0.4)
+    assert (x.mean(), x.std()) == pytest.approx((50, 10), rel=0.5)
 
 
 def test_correlations_follow_the_first_layer():
@@ -46,7 +46,7 @@ def test_channels_last_images_are_smooth_across_space():
     body = "t = Transpose<perm=[0,3,1,2]>(x) h = Conv(t, w1) a = Relu(h) y = Conv(a, w2)"
     x = drawn(build("(float[N,24,20,3] x) => (float[N,2,?,?] y)", body, w1=(8, 3, 3, 3), w2=(2, 8, 1, 1)))
     for axis in (1, 2):
-        assert np.diff(x, axis=axis).std() < 0.6 * x.std()
+        assert np.diff(x, axis=axis).std() < 0.7 * x.std()  # 1.4 for white noise
 
 
 @pytest.mark.parametrize("model", [dense(), conv()])

@@ -49,7 +49,7 @@ def test_baselines_take_heads_and_merging_leaves_them():
 def test_a_cache_keeps_the_heads_and_is_made_up_when_missing():
     result = compress(block("cached"), retention=0.75, data=sentences(100))
     assert widths(result.report) == [("neurons", 18)]
-    feed = sentences(2) | {"past_key": np.zeros((2, 4, 0, 4), np.float32)}
+    feed = sentences(2) | dict.fromkeys(["past_key", "past_value"], np.zeros((2, 4, 0, 4), np.float32))
     assert [y.shape for y in run(result.model, feed)] == [(2, 10, 16), (2, 4, 10, 4)]
 
 

@@ -16,21 +16,24 @@ ATTENTION = {
     "computed": f"{SEPARATE} {COMPUTED} {TURN} {SCORES} {MERGE.replace('merged', 'back')}",
     "split": f"all = MatMul(e, packed) q, k, v = Split<axis=2, num_outputs=3>(all) {APART} {TURN} {SCORES} {MERGE}",
     "gathered": f"""all = MatMul(e, packed) five = Reshape(all, thirds)
-        qs = Gather<axis=2>(five, i0) ks = Gather<axis=2>(five, i1) vs = Gather<axis=2>(five, i2) {TURN} {SCORES} {MERGE}""",
+        qs = Gather<axis=2>(five, i0) ks = Gather<axis=2>(five, i1) vs = Gather<axis=2>(five, i2)
+        {TURN} {SCORES} {MERGE}""",
     "rotary": f"""{SEPARATE} qr = Reshape(q, apart) ks = Reshape(k, apart) vs = Reshape(v, apart)
         low, high = Split<axis=3, num_outputs=2>(qr) neg = Neg(high) turned = Concat<axis=3>(neg, low)
         angle = Slice(e, none, size, last) phase = Unsqueeze(angle, third) cos = Cos(phase) sin = Sin(phase)
         qc = Mul(qr, cos) qt = Mul(turned, sin) qs = Add(qc, qt) {TURN} {SCORES} {MERGE}""",
-    "fused": "mask32 = Cast<to=6>(attention_mask) context = com.microsoft.Attention<num_heads=4>(e, packed, bpacked, mask32)",
+    "fused": """mask32 = Cast<to=6>(attention_mask)
+        context = com.microsoft.Attention<num_heads=4>(e, packed, bpacked, mask32)""",
     "multihead": f"""{SEPARATE} mask32 = Cast<to=6>(attention_mask)
         context = com.microsoft.MultiHeadAttention<num_heads=4>(q, k, v, bpacked, mask32)""",
     "standard": f"{SEPARATE} context = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>(q, k, v)",
     "grouped": f"""q = MatMul(e, wq) k = MatMul(e, wk2) v = MatMul(e, wv2) qs = Reshape(q, apart)
         k2 = Reshape(k, pairs) v2 = Reshape(v, pairs) lead = Shape<end=2>(e) wide = Concat<axis=0>(lead, copies)
-        k3 = Expand(k2, wide) v3 = Expand(v2, wide) ks = Reshape(k3, apart) vs = Reshape(v3, apart) {TURN} {SCORES} {MERGE}""",
+        k3 = Expand(k2, wide) v3 = Expand(v2, wide) ks = Reshape(k3, apart) vs = Reshape(v3, apart)
+        {TURN} {SCORES} {MERGE}""",
     "cached": f"""{SEPARATE} {APART} qh = Transpose<perm=[0,2,1,3]>(qs) kn = Transpose<perm=[0,2,1,3]>(ks)
         present = Concat<axis=2>(past_key, kn) kh = Transpose<perm=[0,1,3,2]>(present)
-        vh = Transpose<perm=[0,2,1,3]>(vs) {SCORES} {MERGE}""",
+        vn = Transpose<perm=[0,2,1,3]>(vs) vh = Concat<axis=2>(past_value, vn) {SCORES} {MERGE}""",
 }
 FEED_FORWARD = {
     "erf": """u = MatMul(n, w1) h = Add(b1, u) d = Div(h, two) f = Erf(d) g = Add(f, one) t = Mul(h, g) a = Div(t, two)
@@ -38,8 +41,9 @@ FEED_FORWARD = {
     "bias_gelu": "u = MatMul(n, w1) a = com.microsoft.BiasGelu(u, b1) z = MatMul(a, w2)",
     "fast_gelu": "u = MatMul(n, w1) a = com.microsoft.FastGelu(u, b1) z = MatMul(a, w2)",
     "gated": "u = MatMul(n, w1) g = Sigmoid(u) t = Mul(u, g) up = MatMul(n, w3) a = Mul(t, up) z = MatMul(a, w2)",
-    "gemm": """rows = Reshape(n, flat16) u = Gemm(rows, w1, b1) front = Shape<end=2>(n) to = Concat<axis=0>(front, inner)
-        h = Reshape(u, to) a = Tanh(h) again = Reshape(a, flat24) t = Gemm(again, w2) whole = Shape(n) z = Reshape(t, whole)""",
+    "gemm": """rows = Reshape(n, flat16) u = Gemm(rows, w1, b1) front = Shape<end=2>(n)
+        to = Concat<axis=0>(front, inner) h = Reshape(u, to) a = Tanh(h) again = Reshape(a, flat24) t = Gemm(again, w2)
+        whole = Shape(n) z = Reshape(t, whole)""",
 }
 CONSTANTS = {
     **{"table": normal(50, 16), "wq": (16, 16), "wk": (16, 16), "wv": (16, 16), "wo": (16, 16), "scale": (16,)},
@@ -58,7 +62,10 @@ def block(attention="literal", feed_forward="erf"):
         total = Add(z, n) y = LayerNormalization(total, scale)"""
     inputs, outputs = "int64[N,T] input_ids, int64[N,T] attention_mask", "float[N,T,16] y"
     if attention == "cached":
-        inputs, outputs = f"{inputs}, float[N,4,P,4] past_key", f"{outputs}, float[N,4,?,4] present"
+        inputs, outputs = (
+            f"{inputs}, float[N,4,P,4] past_key, float[N,4,P,4] past_value",
+            f"{outputs}, float[N,4,?,4] present",
+        )
     words = set(body.replace("(", " ").replace(")", " ").replace(",", " ").split())
     used = {name: value for name, value in CONSTANTS.items() if name in words}
     return build(f"({inputs}) => ({outputs})", body, opset=23, ir=11, **used)

@@ -17,13 +17,9 @@ def image_axis(dims: tuple[int | None, ...]) -> int | None:
     """The channel axis of what looks like a batch of images."""
     if len(dims) != 4:
         return None
-    for axis in (1, 3):
-        sides = dims[2:] if axis == 1 else dims[1:3]
-        if (
-            (dims[axis] or 3) <= 4
-            and all(side is None or side >= 8 for side in sides)
-            and (dims[axis] or not dims[4 - axis] or dims[4 - axis] > 4)
-        ):  # type: ignore[operator]
+    for axis, sides in ((1, dims[2:]), (3, dims[1:3])):
+        few = (dims[axis] or 3) <= 4 and (dims[axis] is not None or (dims[4 - axis] or 5) > 4)
+        if few and all(side is None or side >= 8 for side in sides):
             return axis
     return None
 

@@ -27,6 +27,7 @@ class Level:
     mean: float | Array
     deviation: float
     reason: str
+    leaning: bool = False  # the mean is unknown, so samples spread towards where the weights suggest it
 
 
 class Numbers:
@@ -61,9 +62,14 @@ class Numbers:
 
     @cached_property
     def _factors(self) -> tuple[Array, Array]:
-        return noise.shaping(self._table[:, :, 0], 1.0), noise.shaping(self._table[:, :, 0], 0.75)
+        return noise.shaping(self._table[:, :, 0])
 
-    def _unit(self, rng: np.random.Generator, count: int, checking: bool) -> Array:
+    @cached_property
+    def _lean(self) -> Array:
+        assert self.layer
+        return noise.mean_direction(self._table[:, :, 0], self.layer.read(self._net)[1], self._factors[0])
+
+    def _unit(self, rng: np.random.Generator, count: int, checking: bool, leaning: bool = False) -> Array:
         """`[count, *entry shape]`, at about unit variance."""
         shape = self.entry.index.shape
         axis = self._axis or (self.layer.kernel.in_axis if self.layer else None)
@@ -80,6 +86,8 @@ class Numbers:
             return np.moveaxis(x.reshape(count, shape[0], *x.shape[1:]), 2, axis + 1)
         factors = self._factors[checking]
         x = rng.standard_normal((count * prod(rest), len(factors)), np.float32) @ factors
+        if leaning:
+            x += rng.random((len(x), 1), np.float32) * self._lean
         if checking:
             x[::2] = np.maximum(x[::2], 0) * 1.5  # real features are often skewed
         return np.moveaxis(x.reshape(count, *rest, -1), -1, axis + 1)
@@ -97,7 +105,8 @@ class Numbers:
     def draw(self, rng: np.random.Generator, count: int, checking: bool = False) -> Array:
         """`[count, *shape]`"""
         x = self._to_input(
-            self._unit(rng, count, checking) * np.float32(self.level.deviation) + np.float32(self.level.mean)
+            self._unit(rng, count, checking, self.level.leaning) * np.float32(self.level.deviation)
+            + np.float32(self.level.mean)
         )
         limit = float(np.finfo(self.spec.dtype).max)
         return np.clip(x, *(self.spec.bounds or (-limit, limit))).astype(self.spec.dtype, copy=False)
@@ -131,11 +140,8 @@ class Numbers:
                     mean, float(np.median(np.abs(gamma[usable]) / spread[usable])), "from the first BatchNormalization"
                 )
         if layer and not self.is_signal:
-            return Level(
-                0.0,
-                self._dense_deviation(rng),
-                "from the graph's normalisation" if entry.shifts else "from the first layer's weights",
-            )
+            reason = "from the graph's normalisation" if entry.shifts else "from the first layer's weights"
+            return Level(0.0, self._dense_deviation(rng), reason, leaning=True)
         return None
 
     def _spread(self, rng: np.random.Generator) -> Array:

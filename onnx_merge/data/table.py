@@ -73,7 +73,9 @@ def _parse(lines: list[Line], width: int | None) -> Array:
     for _, line in lines:  # titles and the header end at the first row that is mostly numbers
         cells = _cells(line, separator)
         named = cells[1:] if cells[:1] == [""] else cells
-        counted = not start and len(named) > 2 and named == [str(n) for n in range(len(named))]  # pandas' default
+        counted = (
+            len(header) != typical and len(named) > 2 and named == [str(n) for n in range(len(named))]
+        )  # pandas' default
         if 2 * _numbers(cells) >= min(typical, width or typical) and not counted:
             break
         start, header = start + 1, cells

@@ -163,5 +163,5 @@ def _declare(net: Net, model: onnx.ModelProto, weights: dict[str, Lazy], edited:
             if dims[axis].dim_value > 0:
                 dims[axis].dim_value = dims[axis].dim_value * kept // total
     for field, values in (("input", inputs), ("value_info", infos)):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(values)

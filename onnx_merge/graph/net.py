@@ -107,7 +107,7 @@ class Net:
         """The nodes that compute `names` from the `given` values, in topological order."""
         order: list[Node] = []
         seen: set[int] = set()
-        stack: list[str | Node] = list(names)[::-1]
+        stack: list[str | Node] = [*list(names)[::-1]]
         while stack:
             item = stack.pop()
             if isinstance(item, Node):

@@ -28,7 +28,7 @@ class Surroundings:
         return [] if name in self._structure.net.outputs else [u for u in self._users.get(name, ()) if u.op != "Shape"]
 
     def _residual(self, layer: Layer) -> tuple[str, str] | None:
-        """The other operand and the result of the Add that alone reads the layer, if the layer comes last of the two."""
+        """The other operand and the result of the Add that alone reads the layer, if the layer comes last."""
         shape, name, axis = self._structure.seen.shape, layer.output, layer.kernel.out_axis
         while len(readers := self._readers(name)) == 1 and readers[0].op in _PASSING:
             after = readers[0].outputs[0]

@@ -93,7 +93,7 @@ def inverse_regression(
     epsilon: float,
     ridge: float,
 ) -> tuple[Array, Array]:
-    """M-logit's incoming weights and bias, from the layer's `inputs` `[n, in]` and pre-activations `before` `[n, d]`."""
+    """M-logit's incoming weights and bias, from `inputs` `[n, in]` and pre-activations `before` `[n, d]`."""
     if activation and activation.invertible:
         targets = activation.inverse(cluster_sums(activation.apply(before).T, labels, alpha), epsilon)
     else:

@@ -11,6 +11,7 @@ from scipy import fft
 from ..arrays import Array
 
 CHROMA = 0.45  # the part of a colour that one channel has for itself
+LARGE_LAYER = 64
 LEAVES = 48
 LEAF_GRID = 112  # larger pictures are laid out at this size, and stretched
 
@@ -45,8 +46,8 @@ def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> A
     axes = turn / (radius[..., None, None] * np.exp(0.6 * rng.standard_normal((count, LEAVES, 1, len(sides)))))
     form, centre = axes @ axes.swapaxes(2, 3), rng.uniform(-1, 1, (count, LEAVES, len(sides), 1))
     pull = form @ centre
-    terms = [form[..., *pairs] * (2 - np.equal(*pairs)), -2 * pull[..., 0], (pull * centre).sum(2)]
-    terms = np.concatenate(terms, 2).astype(np.float32)
+    quadratic = form[..., *pairs] * (2 - np.equal(*pairs))
+    terms = np.concatenate([quadratic, -2 * pull[..., 0], (pull * centre).sum(2)], 2).astype(np.float32)
     terms[:, -1] = 0  # the last leaf is the background
     top = np.stack([((powers.T @ leaves.T) < 1).argmax(1) for leaves in terms])
     colours = 0.85 * _coloured(rng, count, channels, [LEAVES]) + 0.35 * _coloured(rng, count, channels, [1])
@@ -57,14 +58,26 @@ def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> A
     return flat + 0.5 * pink(rng, count, shape)
 
 
-def shaping(weights: Array, power: float) -> Array:
-    """`[factors, inputs]`: noise times this has the correlations that a layer `[out, inputs]` implies.
+def shaping(weights: Array) -> tuple[Array, Array]:
+    """Two matrices `[factors, inputs]`: noise times either has the correlations that a layer `[out, inputs]` implies.
 
-    Training grows a weight along each direction about as the data's deviation along it, so `power` is about 1.
+    Training grows a weight along each direction about as the data's deviation along it. The first matrix follows
+    that, less the bulk of singular values that random initialisation leaves in a large layer; the second is flatter.
     """
     few = len(weights) < weights.shape[1]
     values, vectors = np.linalg.eigh(weights @ weights.T if few else weights.T @ weights)
-    singular = np.sqrt(np.maximum(values, 1e-10 * values[-1] + 1e-30))
-    directions = vectors.T @ weights / singular[:, None] if few else vectors.T
-    factors = directions * (singular / singular[-1])[:, None] ** power
-    return (factors / np.sqrt(np.square(factors).sum(0).mean() + 1e-30)).astype(np.float32)
+    values = np.maximum(values, 1e-10 * values[-1] + 1e-30)
+    directions = vectors.T @ weights / np.sqrt(values)[:, None] if few else vectors.T
+    bulk = np.median(values) * (len(values) >= LARGE_LAYER)
+    variances = np.maximum(values - 1.5 * bulk, 0.1 * bulk), values**0.75
+    learned, flatter = (directions * np.sqrt(v * weights.shape[1] / v.sum(dtype=float))[:, None] for v in variances)
+    return learned.astype(np.float32), flatter.astype(np.float32)
+
+
+def mean_direction(weights: Array, bias: Array, factors: Array) -> Array:
+    """Where the data's mean probably lies, at the length that moves the layer as much as noise times `factors` does.
+
+    Each training step adds `δ` to the bias and `δ·x` to the weights, so the weights regressed on the bias give `x`.
+    """
+    direction = weights.T @ bias.astype(np.float32)
+    return direction * (np.linalg.norm(factors @ weights.T) / (np.linalg.norm(weights @ direction) + 1e-30))

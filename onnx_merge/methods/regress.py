@@ -6,7 +6,8 @@ from scipy.linalg import blas
 
 from ..arrays import Array
 
-RIDGE_PER_COLUMN = 0.3
+RIDGE_PER_COLUMN = 0.03
+SPATIAL_FACTOR = 8
 RECTIFIED_ROUNDS = 1
 MOMENT_ROUNDS = 2
 
@@ -71,9 +72,22 @@ class Ridge:
         return result
 
 
-def strength(design: Design, floor: float) -> float:
-    """More ridge where there are few rows for each column."""
-    return floor + RIDGE_PER_COLUMN * design.rows.shape[1] / design.count
+def strength(design: Design, floor: float, spatial: bool) -> float:
+    """More ridge where there are few rows for each column. Positions of one image are worth less than separate rows."""
+    return floor + RIDGE_PER_COLUMN * (SPATIAL_FACTOR if spatial else 1) * design.rows.shape[1] / design.count
+
+
+def cross_validated(design: Design, targets: Array, prior: Array, least: float) -> float:
+    """The ridge, from `least` up, with the lowest generalised cross-validation score."""
+    root = np.sqrt(design.scale)
+    spectrum, basis = linalg.eigh(design.moments / root / root[:, None], lower=False, driver="evd", check_finite=False)
+    residual = design.prepare(targets.copy())[0] - design.rows @ prior.T
+    energy = np.square(basis.T @ (design.rows.T @ residual / len(residual) / root[:, None])).sum(1)
+    ridges, spectrum = least * 2.0 ** np.arange(14)[:, None], np.maximum(spectrum, 0)
+    explained = (energy * (spectrum + 2 * ridges) / (spectrum + ridges) ** 2).sum(1)
+    left = np.maximum(np.square(residual, dtype=float).sum() / len(residual) - explained, 0)
+    free = np.maximum(1 - (1 + (spectrum / (spectrum + ridges)).sum(1)) / design.count, 1e-3)
+    return float(ridges[np.argmin(left / free**2), 0])
 
 
 def fit_rectified(ridge: Ridge, targets: Array, skips: Array | None, prior: Array) -> tuple[Array, Array]:

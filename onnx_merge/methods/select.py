@@ -46,7 +46,7 @@ def first_of_each(order: Array, count: int, parts: Array) -> Array:
 
 
 def rank(views: Sequence[View], units: int, width: int | None = None) -> Ranking:
-    """The ranking for every width, or only as much of it as a known `width` needs."""
+    """The ranking for every width or, for a known `width`, only as far as that and its double need."""
     small = int(FORWARD_SHARE * units)
     orders, losses = [], []
     if width is None or width > small:
@@ -57,7 +57,9 @@ def rank(views: Sequence[View], units: int, width: int | None = None) -> Ranking
         moments = [linalg.inv(v.inverse, assume_a="pos") if v.moments is None else v.moments for v in views]
         states = [_State(g, g @ v.weights, units) for g, v in zip(moments, views)]
         total = sum(float(np.vdot(state.rhs, v.weights)) for state, v in zip(states, views))
-        added, gains = _sweep(states, width or small, True)
+        added, gains = _sweep(
+            states, min(2 * width, units // 2 + 1) if width and 4 * width <= units else width or small, True
+        )
         orders.append(np.concatenate([added, np.setdiff1d(np.arange(units), added)]))
         left = np.maximum(total - np.cumsum(np.append(0, gains)), 0)
         losses.append(np.concatenate([left, np.full(units - len(added), np.inf)]))
@@ -143,9 +145,9 @@ def _pick(states: list[_State], panel: Array, count: int, sign: int) -> tuple[Ar
         amounts.append(float(scores[best]))
         left = left[left != unit]
         for matrix, energy, b in small if len(chosen) < count else ():
-            at = slice(unit * b, (unit + 1) * b)
-            gain = matrix[:, at] / matrix[at, at] if b == 1 else np.linalg.solve(matrix[at, at], matrix[at]).T
-            matrix -= gain @ matrix[at]
-            energy -= gain @ energy[at]
-            energy -= energy[:, at] @ gain.T
+            own = slice(unit * b, (unit + 1) * b)
+            gain = matrix[:, own] / matrix[own, own] if b == 1 else np.linalg.solve(matrix[own, own], matrix[own]).T
+            matrix -= gain @ matrix[own]
+            energy -= gain @ energy[own]
+            energy -= energy[:, own] @ gain.T
     return panel[chosen], amounts

@@ -78,7 +78,7 @@ def patches(x: Array, axis: int, window: Window, output_shape: Sequence[int], ch
         x, 1, -1
     )
     padded = padded[:, *(slice(max(-b, 0), max(-b, 0) + n) for b, n in zip(begin, needed))]
-    view = np.moveaxis(sliding_window_view(padded, reach, tuple(range(1, rank + 1))), rank + 1, -1)  # type: ignore[call-overload]
+    view = np.moveaxis(sliding_window_view(padded, reach, tuple(range(1, rank + 1))), rank + 1, -1)
     steps = (*strides, *(-d if window.transposed else d for d in window.dilations))
     view = view[:, *(slice(None, None, step) for step in steps)]
     if chosen is not None:

@@ -61,9 +61,8 @@ def findings(report: Report) -> list[str]:
             if real
             else "synthetic inputs"
         )
-        lines.append(
-            f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}, on {report.inputs.held_out:,} held-out {kind}."
-        )
+        error = f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}"
+        lines.append(f"{error}, on {report.inputs.held_out:,} held-out {kind}.")
     if inputs := report.inputs:
         counts = [
             f"{count:,} {kind}" for count, kind in ((inputs.real, "real"), (inputs.synthetic, "synthetic")) if count

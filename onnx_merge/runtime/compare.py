@@ -20,6 +20,7 @@ class Distance:
     error: float  # of the worst output
     agreement: float | None  # top-1, where an output looks like class scores
     outputs: dict[str, float]
+    variety: float | None  # the share of inputs that the original does not put in its commonest class
 
 
 def tap_mask(tap: Tap, y: Array, feed: dict[str, Any]) -> Array | None:
@@ -78,7 +79,7 @@ class Reference:
         """Outputs that do not vary are left out. With `relative_to_size` they count, against their magnitude."""
         taps = self.taps if taps is None else taps
         squares = dict.fromkeys((tap.name for tap in taps), 0.0)
-        agreed: dict[str, list[Array]] = {}
+        tops: dict[str, list[Array]] = {}
         for expected, values in zip(self._outputs, self._run(net)):
             for tap in taps:
                 y, estimate = expected[tap.name].read(), centred(tap, values[tap.name])
@@ -90,8 +91,8 @@ class Reference:
                     difference = np.where(np.isfinite(y), y - estimate, 0) * (1 if mask is None else mask)
                     squares[tap.name] += float(np.square(difference, dtype=float).sum())
                 if tap.classes is not None:
-                    agreed.setdefault(tap.name, []).append(
-                        (y.argmax(tap.classes) == estimate.argmax(tap.classes)).ravel()
+                    tops.setdefault(tap.name, []).append(
+                        np.stack([x.argmax(tap.classes).ravel() for x in (y, estimate)])
                     )
         scale = self.magnitude if relative_to_size else self.variation
         errors = {
@@ -99,8 +100,10 @@ class Reference:
             for name, total in squares.items()
             if scale[name]
         }
-        agreements = [float(np.concatenate(hits).mean()) for name, hits in agreed.items() if name in errors]
-        return Distance(max(errors.values(), default=0.0), min(agreements, default=None), errors)
+        pairs = [np.concatenate(found, 1) for name, found in tops.items() if name in errors]
+        agreement = min((float((old == new).mean()) for old, new in pairs), default=None)
+        variety = min((float(1 - np.bincount(old).max() / len(old)) for old, _ in pairs), default=None)
+        return Distance(max(errors.values(), default=0.0), agreement, errors, variety)
 
 
 def _finite(y: Array) -> Array:

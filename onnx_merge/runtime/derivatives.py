@@ -180,7 +180,8 @@ def _slice(p: Pass, node: Node, g: Array, index: int) -> Array:
 
 def _gather(p: Pass, node: Node, g: Array, index: int) -> Array:
     result = np.zeros_like(p[node.inputs[0]])
-    np.add.at(result, (*[slice(None)] * (node.attrs.get("axis", 0) % result.ndim), p[node.inputs[1]]), g)
+    where: Any = (*[slice(None)] * (node.attrs.get("axis", 0) % result.ndim), p[node.inputs[1]])
+    np.add.at(result, where, g)
     return result
 
 

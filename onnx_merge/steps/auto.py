@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import prod
 
+import numpy as np
+
 from ..arrays import Array
-from ..graph.groups import Group
 from ..data.samples import Samples
+from ..graph.groups import Group
 from ..graph.layers import WeightOverflow
 from ..graph.net import Net
 from ..runtime.stages import ACTIVATION_BYTES, Stages
@@ -15,11 +17,24 @@ from .calibration import Calibration
 from .job import Job, Narrowed
 from .repair import repair
 from .sensitivity import objectives
-from .survey import survey
+from .survey import Survey, survey
 
-REFINE_SECONDS = 2.0  # of modelled time, beyond two forward passes
+# A run should end within 6 s + 8 forward passes. In modelled time, this much of both is left for refining.
+SPARE_SECONDS = 2.2
+SPARE_PASSES = 1.0
+SPARE_PER_SINGLE_RUN = 2.5e-4
+DETOUR_FROM_ERROR = 0.07
 RIVALS_FROM_ERROR = 0.3
 MOST_CLUSTERING = 2**20  # units × clusters
+
+
+def _survivors(ranked: Survey, live: Array, widths: Mapping[Group, int]) -> Array:
+    alive = live.copy()
+    for group, width in widths.items():
+        among = live[group.units]
+        alive[group.units] = False
+        alive[group.units[among][ranked.rankings[group].best(width, group.parts[among])]] = True
+    return alive
 
 
 class Auto:
@@ -32,7 +47,9 @@ class Auto:
         self._outputs = {
             tap.name for tap in job.taps if prod(job.structure.seen.shape[tap.name]) <= 2**14
         }  # to refine against
-        values = {name for layer in job.structure.layers.values() for name in (layer.input, layer.output)}
+        self._layer_values = values = {
+            name for layer in job.structure.layers.values() for name in (layer.input, layer.output)
+        }
         size = 4 * len(data.fitting) * sum(prod(job.structure.seen.shape[name]) for name in values)
         # Where all the original's activations fit in memory, it runs only once.
         self._held = (
@@ -49,25 +66,57 @@ class Auto:
         return self.survey.rankings[group].loss
 
     def narrow(self, widths: Mapping[Group, int]) -> Narrowed:
-        job, alive, teacher = self.job, self.alive.copy(), self._teacher()
-        for group, width in widths.items():
-            live = self.alive[group.units]
-            alive[group.units] = False
-            alive[group.units[live][self.survey.rankings[group].best(width, group.parts[live])]] = True
-        best = self._refitted(teacher, alive)
+        teacher, seconds = self._teacher(), self._spare_seconds()
+        best = self._refitted(teacher, self.alive, _survivors(self.survey, self.alive, widths))
         if not self.data.real and self._error(best) > RIVALS_FROM_ERROR:
             best = min([best, *self._rivals(widths)], key=self._error)
-        error = self._error(best)
-        seconds = (REFINE_SECONDS + 2 * job.forward_seconds * len(self.data.fitting)) * min(1.0, error / 0.15)
-        refined = refine.refine(job, teacher, best, self.goals, seconds, refine.RATE * min(1.0, 6 * error))
-        return refined if refined and self._error(refined) < error else best
+        if self._held and self._error(best) > DETOUR_FROM_ERROR and (detour := self._by_way_of_wider(widths)):
+            best = min([best, detour], key=self._error)
+        return self._refined(teacher, best, seconds)
+
+    def _refined(self, teacher: Stages, start: Narrowed, seconds: float) -> Narrowed:
+        """A net that is close already gets fewer and smaller steps."""
+        error = self._error(start)
+        rate = refine.RATE * min(1.0, 6 * error)
+        refined = refine.refine(self.job, teacher, start, self.goals, seconds * min(1.0, error / 0.1), rate)
+        return refined if refined and self._error(refined) < error else start
+
+    def _by_way_of_wider(self, widths: Mapping[Group, int]) -> Narrowed | None:
+        """Refine a net of twice the width, and narrow that: its units have taken over work from the deleted ones."""
+        job, teacher = self.job, self._teacher()
+        if any(4 * width > self.alive[group.units].sum() or group.kind != "neurons" for group, width in widths.items()):
+            return None
+        doubled = {group: 2 * width for group, width in widths.items()}
+        start = self._refitted(teacher, self.alive, _survivors(self.survey, self.alive, doubled))
+        if (wider := self._refined(teacher, start, SPARE_SECONDS / 2)) is start:
+            return None
+        net = self.net.copy()
+        for layer in (layer for layer in job.structure.layers.values() if layer.affine):
+            rows, columns = job.structure.masks(layer, wider.alive)
+            table, bias = (np.zeros_like(array) for array in layer.read(net))
+            table[np.ix_(rows, columns)], bias[rows] = layer.read(wider.net)
+            layer.write(net, table, bias)
+        second = Stages(
+            job.engine, net, self._batches[: -(-len(self._batches) // 2)], self._goals, pinned=self._layer_values
+        )
+        ranked = survey(job, second, wider.alive, self.data.fitting, self.goals, widths)
+        return self._refitted(second, wider.alive, _survivors(ranked, wider.alive, widths))
+
+    def _spare_seconds(self) -> float:
+        """Variations of the data have used some of the time up."""
+        total = len(self.data.fitting)
+        given = self.data.real - self.data.real_held_out if self.data.real else total
+        passes = SPARE_PASSES * given * (1 + bool(self._held)) - 2 * (total - given)
+        singly = self.job.stacks and not self.job.inputs[0].is_free(0)  # its own passes are slower than ours
+        spare = passes * self.job.forward_seconds + singly * given * SPARE_PER_SINGLE_RUN
+        return max(SPARE_SECONDS + spare, SPARE_SECONDS / 2)
 
     def _error(self, candidate: Narrowed) -> float:
         return self.data.distance(candidate.net).error
 
-    def _refitted(self, teacher: Stages, alive: Array) -> Narrowed:
-        student = self.job.narrowed(self.net, alive)
-        repair(self.job, teacher, self.alive, student, self.survey.first_token)
+    def _refitted(self, teacher: Stages, live: Array, alive: Array) -> Narrowed:
+        student = self.job.narrowed(teacher.net, alive)
+        repair(self.job, teacher, live, student, self.survey.first_token)
         return student
 
     def _rivals(self, widths: Mapping[Group, int]) -> Iterator[Narrowed]:
@@ -83,4 +132,4 @@ class Auto:
         with suppress(WeightOverflow):
             yield (merged := paper.merge_clusters(job, self.net, self.alive, widths, Samples([]), "m-av", "weight"))
             if self._held:
-                yield self._refitted(self._held, merged.alive)
+                yield self._refitted(self._held, self.alive, merged.alive)

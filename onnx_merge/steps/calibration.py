@@ -52,8 +52,9 @@ def _reference(job: Job, samples: Samples) -> Reference:
 
 
 def _affordable(job: Job) -> int:
-    """A second's worth of samples for a small model, and a few hundred for a large one."""
-    return int(np.clip(1 / job.forward_seconds, np.clip(6 / job.forward_seconds, 256, 1024), MOST_SYNTHETIC))
+    """A second's worth of samples for a small model, a few hundred for a large one, fewer for a tiny one."""
+    least, params = np.clip(6 / job.forward_seconds, 256, 1024), job.costs["params"]
+    return int(max(least, min(1 / job.forward_seconds, params(params.full) / 4, MOST_SYNTHETIC)))
 
 
 def _for_lossless(job: Job, real: Samples | None) -> Calibration:
@@ -84,7 +85,7 @@ def _from_real(job: Job, real: Samples) -> Calibration:
     if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8)):
         held_out += maker.around(held_out or real, least - held, count, "checking")
     if job.options.method == "auto" and count < affordable:
-        extra = affordable - count if count < 1000 else min(affordable - count, 3 * count)
+        extra = affordable - count if count < 1000 else min(affordable - count, 2 * count)
         fitting += maker.around(fitting, extra, count, "fitting")
         fitting = fitting[job.rng("order").permutation(len(fitting))]
     return Calibration(fitting, held_out, _reference(job, held_out), count, held)

@@ -42,7 +42,7 @@ def start(job: Job, loaded: Loaded, target: Target) -> Report:
     before.bytes = loaded.bytes
     path = loaded.source if isinstance(loaded.source, Path) else None
     return Report(
-        version("onnx-merge"), path and path.name, _digest(loaded), job.options.recorded(), job.options.seed,
+        version("onnx-merge"), path.name if path else None, _digest(loaded), job.options.recorded(), job.options.seed,
         rows, job.structure.remarks, before, size(job, target.reachable),
     )  # fmt: skip
 
@@ -113,8 +113,7 @@ def curve(job: Job, target: Target, data: Calibration) -> list[Point]:
     worst, points = allocate.loss_at(menus, target.smallest), []
     for loss in [0, *np.geomspace(min(1e-4, worst / 1e3), min(worst, 1), CURVE_POINTS)] if worst else [0]:
         widths = allocate.within_loss(menus, costs, loss)
-        point = Point(
-            *(cost(widths) / max(cost(cost.full), 1) for cost in costs), allocate.loss_at(menus, widths) ** 0.5
-        )
+        params, macs = (cost(widths) / max(cost(cost.full), 1) for cost in costs)
+        point = Point(params, macs, allocate.loss_at(menus, widths) ** 0.5)
         points += [point] if point not in points else []
     return points

@@ -60,7 +60,7 @@ class Facts:
         ):
             return  # its C differs from one sample of the batch to the next
         folded = self.is_bias(layer)
-        constant = ~(table[:, ~folded] if folded.any() else table).any((1, 2))
+        constant = np.count_nonzero(table[:, ~folded] if folded.any() else table, (1, 2)) == 0
         base, self.scale[labels] = multiples(table.reshape(len(table), -1), bias)
         self.base[labels] = labels[base]
         self._set_uniform(layer.output, labels, constant)
@@ -77,7 +77,9 @@ class Facts:
         for cut in (cut for cut in step.cuts if cut.gain):
             uniform |= ~self._per_label(cut, len(labels)).any(1)
         if any((self.base[source] != source).any() for source in sources):
-            keys = [self.base[source] for source in sources] + [self._per_label(cut, len(labels)) for cut in step.cuts]
+            keys: list[Array] = [self.base[source] for source in sources] + [
+                self._per_label(cut, len(labels)) for cut in step.cuts
+            ]
             scale = self.scale[sources[0]]
             if step.kind == "linear":
                 self.scale[labels] = scale

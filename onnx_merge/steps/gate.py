@@ -4,12 +4,14 @@ import numpy as np
 
 from ..errors import GateError, ModelError
 from ..graph.net import Net
-from ..runtime.compare import Distance
+from ..report.model import Report
 from .calibration import Calibration
 from .job import Job
 
 MAX_ERROR = 0.7
+MAX_SYNTHETIC_ERROR = 0.5
 MIN_AGREEMENT = 0.75
+HARMLESS_ERROR = 0.1  # under this, top-1 changes only between near ties, or the output is no classification
 
 
 def check_exact(job: Job, data: Calibration, net: Net) -> None:
@@ -23,16 +25,27 @@ def check_exact(job: Job, data: Calibration, net: Net) -> None:
         )
 
 
-def check_lossy(job: Job, data: Calibration, distance: Distance) -> None:
-    limit = job.options.max_error
-    if limit is not None:
-        if distance.error > limit:
-            raise GateError(f"the error {distance.error:.3g} is over --max-error {limit:g}; {_remedy(data)}")
-        return
-    if distance.error > MAX_ERROR or (distance.agreement or 1) < MIN_AGREEMENT:
-        raise GateError(f"error {distance.error:.3g}; {_remedy(data)}")
+def check_lossy(report: Report, max_error: float | None) -> None:
+    assert report.error is not None and report.inputs
+    if max_error is None:
+        cause = objection(report)
+    else:
+        cause = f"the error {report.error:.3g} is over --max-error {max_error:g}" if report.error > max_error else None
+    if cause:
+        more = "more real inputs" if report.inputs.real else "real inputs"
+        raise GateError(
+            f"{cause}, so nothing was written. Pass {more} with --data, choose a milder target, "
+            "or accept the loss with --max-error"
+        )
 
 
-def _remedy(data: Calibration) -> str:
-    more = "pass more real inputs with --data" if data.real else "pass real inputs with --data"
-    return f"nothing was written. To go on, {more}, choose a milder target, or accept more with --max-error"
+def objection(report: Report) -> str | None:
+    """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
+    assert report.error is not None and report.inputs
+    real = bool(report.inputs.real)
+    kind, limit = ("held-out inputs", MAX_ERROR) if real else ("synthetic inputs", MAX_SYNTHETIC_ERROR)
+    if report.error > limit:
+        return f"the error on {kind} is {report.error:.2f}, over the default limit of {limit}"
+    if report.agreement is not None and report.agreement < MIN_AGREEMENT and report.error > HARMLESS_ERROR:
+        return f"top-1 agreement on {kind} is {report.agreement:.0%}, under the default limit of {MIN_AGREEMENT:.0%}"
+    return None

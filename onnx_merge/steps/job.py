@@ -32,6 +32,7 @@ LARGEST_BATCH = 1024
 # A model of time on one ordinary machine. It sizes optional work; a clock would make the output vary between runs.
 SECONDS_PER_MAC = 1 / 3e10
 SECONDS_PER_ELEMENT = 5e-10
+SECONDS_PER_CALL = 3e-5  # of a node, where samples run one at a time
 
 
 @dataclass
@@ -103,7 +104,8 @@ class Job:
     @cached_property
     def forward_seconds(self) -> float:
         """The modelled time of the original on one sample."""
-        return self.costs["macs"](self.costs["macs"].full) * SECONDS_PER_MAC + sum(self.elements) * SECONDS_PER_ELEMENT
+        macs, calls = self.costs["macs"], 0 if self.stacks else len(self.structure.net.nodes)
+        return macs(macs.full) * SECONDS_PER_MAC + sum(self.elements) * SECONDS_PER_ELEMENT + calls * SECONDS_PER_CALL
 
     def batches(self, samples: Samples, most: int = LARGEST_BATCH, trim: bool = False) -> list[Batch]:
         """With `trim`, columns that hold only padding are not computed."""

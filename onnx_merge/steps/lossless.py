@@ -49,7 +49,7 @@ class _Reducer:
                 continue
             table, bias = step.read(self.net)
             self.facts.add_layer(step, table, bias)
-            links = table.any(2)
+            links = np.asarray(table.any(2))
             self.links[step] = None if links.mean() > 0.99 and links.any(0).all() else links
 
     def _used_columns(self, layer: Layer) -> Array:

@@ -80,7 +80,7 @@ class _Merger:
         share, order = merge.shares(scores, labels), np.lexsort((-scores, labels))
         leaders = np.flatnonzero(live)[order[np.unique(labels[order], return_index=True)[1]]]
         for layer, at in group.rows.items():
-            table, offset = (array.copy() for array in layer.read(net))
+            table, offset = map(np.array, layer.read(net))
             if method == "m-logit":
                 self._regress(layer, at[live], at[leaders], labels, share, table, offset)
             else:

@@ -23,7 +23,7 @@ MOST_EPOCHS = 40
 LEAST_STEPS = 60
 MOST_BYTES = 2**29
 # The modelled time of a step, for each of these that it touches.
-SECONDS_PER = {"node": 4e-5, "parameter": 7e-9, "mac": 1.3e-10, "element": 6e-9}
+SECONDS_PER = {"node": 8e-5, "parameter": 7e-9, "mac": 1.3e-10, "element": 6e-9}
 
 
 def refine(
@@ -37,7 +37,7 @@ def refine(
     per_sample = SECONDS_PER["mac"] * macs + SECONDS_PER["element"] * kept * sum(job.elements)
     per_step = SECONDS_PER["node"] * len(net.nodes) + SECONDS_PER["parameter"] * job.costs["params"](widths)
     size = min(max(batch.size for batch in teacher.batches), int(np.clip(2 * per_step / per_sample, 16, 128)))
-    steps = int(min(seconds / (per_step + size * per_sample), MOST_EPOCHS * samples / size))
+    steps = int(min(seconds / (per_step + size * per_sample), MOST_EPOCHS * samples / max(size, 32)))
     held = sum(prod(job.structure.seen.shape[name]) for name in (*names, *job.feeds[0]))
     by_sample = not job.stacks or all(job.structure.seen.shape[name][:1] == (1,) for name in names)
     if steps < LEAST_STEPS or 4 * held * samples > MOST_BYTES or not by_sample:
@@ -82,7 +82,8 @@ def refine(
 
 def _trainable(job: Job, net: Net) -> dict[str, float]:
     """Gives each layer a weight and bias of its own, and returns their typical sizes by name."""
-    shared, sizes = shared_weights(job.structure), {}
+    shared = shared_weights(job.structure)
+    sizes: dict[str, float] = {}
     for layer in job.structure.layers.values():
         if not layer.affine or (layer.key in shared and layer.weight_name(net) not in net.origin):
             continue

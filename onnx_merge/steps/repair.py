@@ -13,7 +13,7 @@ from ..graph.net import Net
 from ..graph.surroundings import Surroundings
 from ..graph.taps import Tap
 from ..methods import windows
-from ..methods.regress import Design, Ridge, fit_rectified, strength
+from ..methods.regress import Design, Ridge, cross_validated, fit_rectified, strength
 from ..runtime.stages import Stages
 from .job import Job, Narrowed
 from .rows import Pile, Sampler, input_rows, sites
@@ -21,8 +21,9 @@ from .rows import Pile, Sampler, input_rows, sites
 RIDGE = 1e-3
 ROWS_PER_COLUMN = 24
 LEAST_ROWS = 12000
+LEAST_SPATIAL_ROWS = 30000  # activations of images have heavy tails
 FULL_COLUMNS = 6000  # past this, a Conv or a flattened image is refitted channel by channel only
-SPREAD = 1.0
+CROSS_VALIDATED_COLUMNS = 2048
 
 
 def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, first_token: Mapping[Layer, float]) -> None:
@@ -75,7 +76,10 @@ class _Problem:
     def gather(self, teacher: Stages, student: Stages, first_token: float) -> None:
         layer, axis, rng = self.layer, self.layer.kernel.out_axis, self.job.rng("repair")
         columns = int(self.columns.sum()) * layer.kernel.window.taps
-        wanted = max(LEAST_ROWS, ROWS_PER_COLUMN * columns // layer.kernel.parts)
+        wanted = max(
+            LEAST_SPATIAL_ROWS if layer.kernel.window.size else LEAST_ROWS,
+            ROWS_PER_COLUMN * columns // layer.kernel.parts,
+        )
         sampler = Sampler(
             self.job.structure, layer, teacher.batches, wanted, columns + 3 * int(self.rows.sum()), rng, first_token
         )
@@ -115,7 +119,7 @@ class _Problem:
             old, new = (x[:, at.T].reshape(-1, len(at)) for x, at in ((old, before), (new, self.sites)))
         design = Design(new, None, True)
         kept = self.columns[self.was][before[:, 0]]
-        mix, _ = Ridge(design, strength(design, RIDGE)).solve(old, np.eye(len(kept))[:, kept])
+        mix, _ = Ridge(design, strength(design, RIDGE, True)).solve(old, np.eye(len(kept))[:, kept])
         result = np.empty((int(self.rows.sum()), self.sites.size), np.float32)
         result[:, self.sites.T] = windows.flat(table[self.rows][:, self.was])[:, before.T] @ mix
         return result
@@ -137,7 +141,10 @@ class _Problem:
             design = Design(x if parts == 1 else x[:, columns.ravel()].copy(), self.weights, intercept)
             floor = RIDGE if self.job.options.ridge is None else self.job.options.ridge + 1e-5
             part = slice(rows[0], rows[-1] + 1)
-            ridge = Ridge(design, strength(design, floor))
+            penalty = strength(design, floor, bool(layer.kernel.window.size))
+            if design.count / 4 < columns.size <= CROSS_VALIDATED_COLUMNS:
+                penalty = cross_validated(design, y[:, part], flat[at], penalty)
+            ridge = Ridge(design, penalty)
             if self.rectified and intercept:
                 flat[at], bias[rows] = fit_rectified(
                     ridge, y[:, part], None if skips is None else skips[:, part], flat[at]
@@ -161,5 +168,5 @@ def _restore_spread(job: Job, tap: Tap, layer: Layer, teacher: Stages, student: 
     for _ in student.fetch([layer.input]):
         pass
     low, narrow = moments(student, False)
-    gain = np.clip(spread / (narrow + 1e-30), 0.5, 2) ** SPREAD
+    gain = np.clip(spread / (narrow + 1e-30), 0.5, 2)
     write_rounded(layer, student.net, table * gain[:, None, None], bias * gain + mean - low * gain)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..arrays import Feed
 from ..data import images, shapes
 from ..data.inputs import Input, describe
 from ..data.read import read
@@ -10,7 +11,6 @@ from ..errors import DataError, ModelError
 from ..graph.groups import Structure
 from ..graph.net import Net
 from ..graph.observed import Observed
-from ..arrays import Feed
 from ..graph.taps import find_taps
 from ..options import Options, Progress
 from ..runtime.engine import Engine, RunError

@@ -1,13 +1,13 @@
 """The first pass of `auto`: ranks the units of each group on the original net, and predicts the loss at each width."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import linalg
 
 from ..arrays import Array, Lazy, Shelf
-from ..data.samples import Samples
+from ..data.samples import Batch, Samples
 from ..graph.groups import Group
 from ..graph.layers import Layer
 from ..graph.net import Net
@@ -24,6 +24,7 @@ RIDGE = 1e-3
 ROWS_PER_COLUMN = 10
 LEAST_ROWS = 6000
 FULL_COLUMNS = 1600  # past this, a Conv's moments are taken as (channels) ⊗ (taps)
+MOST_PROBES = 512
 PROBE_SECONDS = 0.03  # of modelled forward time, beyond an eighth of the samples
 
 
@@ -76,14 +77,17 @@ def survey(
     """Ranks the groups in `widths`. Where a width is None, the losses are scaled to be compared between groups."""
     net, result = teacher.net, Survey()
     layers = [layer for layer in job.structure.layers.values() if any(layer in group.columns for group in widths)]
-    count = int(np.clip(len(samples) / 8 + PROBE_SECONDS / job.forward_seconds, 1, 1024))
+    count = int(np.clip(len(samples) / 8 + PROBE_SECONDS / job.forward_seconds, 1, MOST_PROBES))
     effects = sensitivity.measure(job, net, goals, samples[:count], set(layers))
     result.first_token = {layer: effect.first_token for layer, effect in effects.items()}
     consumers: dict[Layer, _Consumer] = {}
     trials: dict[Layer, dict[Group, tuple[Lazy, Array]]] = {}
+    # The scaling is measured on samples that the ranking has not seen, so that an overfitted ranking pays for it.
+    unseen = count if None in widths.values() else 0
+    studied = teacher.batches[: max(1, int(len(teacher.batches) * (1 - min(unseen / len(samples), 0.5))))]
     shelf, waiting = Shelf(2**27), dict(widths)
     for layer in job.track("Ranking units", layers):
-        consumers[layer] = _study(job, teacher, layer, alive, effects.pop(layer))
+        consumers[layer] = _study(job, teacher, studied, layer, alive, effects.pop(layer))
         for group in [group for group in waiting if consumers.keys() >= group.columns.keys()]:
             live = alive[group.units]
             variables = {c: consumers[c].variables(at[live], c.kernel.window.taps) for c, at in group.columns.items()}
@@ -101,7 +105,9 @@ def survey(
     return result
 
 
-def _study(job: Job, teacher: Stages, layer: Layer, alive: Array, effect: sensitivity.Sensitivity) -> _Consumer:
+def _study(
+    job: Job, teacher: Stages, batches: Sequence[Batch], layer: Layer, alive: Array, effect: sensitivity.Sensitivity
+) -> _Consumer:
     structure, taps = job.structure, layer.kernel.window.taps
     rows_alive, live = structure.masks(layer, alive)
     columns, places = int(live.sum()) * taps, sites(structure, layer, live)
@@ -109,7 +115,7 @@ def _study(job: Job, teacher: Stages, layer: Layer, alive: Array, effect: sensit
     wanted = (
         max(LEAST_ROWS, ROWS_PER_COLUMN * columns) if places is None else max(1000, 40 * len(places) // places.shape[1])
     )
-    sampler = Sampler(structure, layer, teacher.batches, wanted, columns, job.rng("survey"), effect.first_token)
+    sampler = Sampler(structure, layer, batches, wanted, columns, job.rng("survey"), effect.first_token)
     pile = Pile()
     for values in teacher.fetch([layer.input, layer.output], sampler.count):
         x = values[layer.input] if live.all() else values[layer.input].compress(live, layer.kernel.in_axis)
@@ -123,7 +129,7 @@ def _study(job: Job, teacher: Stages, layer: Layer, alive: Array, effect: sensit
         mean = rows.mean(0) * intercept
         spread = (rows - mean)[:, places.T]  # [rows, sites, channels]
         design, owner = Design(spread.reshape(-1, len(places)), None, False), np.flatnonzero(live)[places[:, 0]]
-    moments = design.regularised(strength(design, RIDGE))
+    moments = design.regularised(strength(design, RIDGE, bool(layer.kernel.window.size)))
     if layer.kernel.parts > 1:  # a part of a grouped Conv cannot make up for another
         part = owner // (layer.inputs // layer.kernel.parts)
         moments *= part[:, None] == part

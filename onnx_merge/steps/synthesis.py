@@ -62,7 +62,7 @@ class Synthesiser:
         return any(reference.variation[tap.name] > 1e-6 * reference.magnitude[tap.name] for tap in job.taps)
 
     def _implausibility(self, source: Numbers, candidate: tuple[Level, float]) -> float:
-        """On inputs like its training data, a net's units are neither stuck nor huge, and class scores differ by a few."""
+        """On inputs like the real ones, units are neither stuck nor huge, and class scores differ by a few."""
         job, (source.level, penalty) = self.job, candidate
         layers = [layer for layer in job.structure.layers.values() if layer.kernel.window.size][:6]
         scored = [tap for tap in job.taps if tap.classes is not None]
@@ -95,9 +95,8 @@ class Synthesiser:
             )
             if isinstance(source, Numbers):
                 x = source.draw(rng, TRIAL_SAMPLES).astype(float)
-                found.append(
-                    f"'{spec.name}' has {size}, and is {source.kind}, mean {x.mean():.2g}, deviation {x.std():.2g} ({source.level.reason})"
-                )
+                level = f"mean {x.mean():.2g}, deviation {x.std():.2g} ({source.level.reason})"
+                found.append(f"'{spec.name}' has {size}, and is {source.kind}, {level}")
             elif source:
                 found.append(f"'{spec.name}' has {size}, and holds {source.kind}")
         return found

@@ -68,9 +68,10 @@ class Target:
             return True
         for (cost, limit), (name, share) in zip(self.limits, job.options.budgets.items()):
             if (least := cost(self.smallest)) > limit:
+                reachable = math.ceil(least / cost(cost.full) * 1e4) / 1e4
                 raise TargetError(
                     f"--{name} {share:g} is out of reach: the smallest reachable size is "
-                    f"--{name} {math.ceil(least / cost(cost.full) * 1e4) / 1e4:g} ({least:,.0f} {UNITS[name]}); --inspect shows why"
+                    f"--{name} {reachable:g} ({least:,.0f} {UNITS[name]}); --inspect shows why"
                 )
         return bool((self.smallest == self.live).all())
 

@@ -36,7 +36,7 @@ def regroup(t: Tracer, node: Node) -> Array | None:
     """Flatten, Squeeze and Unsqueeze: the same elements in the same order."""
     source, output = node.inputs[0], node.outputs[0]
     before, after = t.seen.shape[source], t.seen.shape[output]
-    moved = _reshaped(t.labels[source], before, after) if source in t.labels and prod(before) else None
+    moved = _reshaped(t.labels[source], before, after) if source in t.labels and 0 not in before else None
     if moved is None or (node.op == "Squeeze" and not t.integers(node, "axes", 1)):
         # A Squeeze without axes would also remove a unit axis that narrows to 1.
         t.refuse(node, f"{node} has no fixed axes, or spreads its units over too many places")
