@@ -33,6 +33,22 @@ def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -
     return widths[(allowed & (widths % parts == 0)) | (widths == most)]
 
 
+def scales(predicted: Sequence[float], moves: Sequence[Array]) -> Array:
+    """For groups in order of depth, the factor from a predicted loss to the mean square of the measured `moves`.
+
+    Few samples make a noisy factor, so each goes towards those of its neighbours by up to one standard error.
+    """
+    squares = np.nan_to_num(np.square(moves), posinf=0)
+    measured = squares.mean(1)
+    usable = np.flatnonzero((measured > 0) & (np.array(predicted) > 0))
+    if not len(usable):
+        return np.ones(len(predicted))
+    own = np.log(measured[usable] / np.array(predicted)[usable])
+    noise = np.maximum(squares[usable].std(1) / measured[usable], 1.4) / squares.shape[1] ** 0.5
+    near = np.array([np.median(own[max(0, at - 2) : at + 3]) for at in range(len(own))])
+    return np.exp(np.interp(range(len(predicted)), usable, own + np.clip(near - own, -noise, noise)))
+
+
 def fits(limits: Sequence[Limit], widths: Array) -> bool:
     return all(cost(widths) <= limit for cost, limit in limits)
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg, sparse
+from threadpoolctl import threadpool_limits
 
 from ..arrays import Array
 
 
-def cluster(features: Array, count: int, parts: Array, seed: int) -> Array:
+def cluster(features: Array, count: int, parts: Array, seed: int, threads: int | None = None) -> Array:
     """k-means on standardised features, with equally many clusters in each part, and none empty."""
     from sklearn.cluster import KMeans  # deferred: the import takes about a second
 
@@ -24,7 +25,7 @@ def cluster(features: Array, count: int, parts: Array, seed: int) -> Array:
     labels, names = np.zeros(len(features), int), np.unique(parts)
     each = count // len(names)
     for number, part in enumerate(names):
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), threadpool_limits(threads):
             warnings.simplefilter("ignore")  # fewer distinct points than clusters; mended below
             found = KMeans(each, n_init=1, random_state=seed).fit_predict(_compressed(features[parts == part]))
         for empty in np.setdiff1d(np.arange(each), found):

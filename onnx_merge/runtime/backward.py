@@ -53,7 +53,7 @@ class Backward:
                     with np.errstate(all="ignore"):
                         share = self._through(node, g, index)
                     gradients[name] = gradients[name] + share if name in gradients else share
-            self._values.clear()
+            self._values = {name: self._values[name] for name in node.inputs if name in self._values}
         yield from ((name, g) for name, g in gradients.items() if name in self.roots)
 
     def _through(self, node: Node, g: Array, index: int) -> Array:

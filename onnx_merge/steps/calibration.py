@@ -40,7 +40,7 @@ def calibrate(job: Job, real: Samples | None, lossy: bool) -> Calibration:
     if not lossy:
         return _for_lossless(job, real)
     data = _from_real(job, real) if real else _from_nothing(job)
-    if job.taps and not any(data.reference.variation.values()):
+    if not any(data.reference.variation.values()):
         remedy = "pass more inputs, and varied ones" if real else "pass real inputs with --data, or their --input-range"
         kind = "the held-out data" if real else "synthetic inputs"
         raise GateError(f"the model's outputs do not vary on {kind}, so no error can be measured; {remedy}")

@@ -75,7 +75,7 @@ class _Merger:
             for _ in self.stages.fetch([first.input], count):
                 pass
         points = self._activations(group, live) if features == "activation" else np.hstack([incoming, bias, outgoing])
-        labels = merge.cluster(points, width, group.parts[live], job.options.seed)
+        labels = merge.cluster(points, width, group.parts[live], job.options.seed, job.options.threads)
         scores = merge.contributions(incoming, bias, outgoing, job.options.gamma if method == "m-av" else (0, 0, 1))
         share, order = merge.shares(scores, labels), np.lexsort((-scores, labels))
         leaders = np.flatnonzero(live)[order[np.unique(labels[order], return_index=True)[1]]]
@@ -129,8 +129,9 @@ class _Merger:
             outputs.add(windows.rows(y, layer.kernel.out_axis, chosen))
         x, before, taps = inputs.take(), outputs.take(), table.shape[2]
         activation, parts = self._activation(layer), layer.kernel.parts
-        labels = (labels[:, None] * members.shape[1] + np.arange(members.shape[1])).ravel()
-        members, leaders, alpha = members.ravel(), leaders.ravel(), alpha.repeat(members.shape[1])
+        each = members.shape[1]  # rows of a unit
+        labels = (labels[:, None] * each + np.arange(each)).ravel()
+        members, leaders, alpha = members.ravel(), leaders.ravel(), alpha.repeat(each)
         table[leaders] = 0
         for part in range(parts):
             read = self.job.structure.masks(layer, self.alive)[1] & (

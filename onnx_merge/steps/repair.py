@@ -19,9 +19,9 @@ from .job import Job, Narrowed
 from .rows import Pile, Sampler, input_rows, sites
 
 RIDGE = 1e-3
-ROWS_PER_COLUMN = 24
+ROWS_PER_COLUMN = 16
 LEAST_ROWS = 12000
-LEAST_SPATIAL_ROWS = 30000  # activations of images have heavy tails
+LEAST_SPATIAL_ROWS = 24000  # activations of images have heavy tails
 FULL_COLUMNS = 6000  # past this, a Conv or a flattened image is refitted channel by channel only
 CROSS_VALIDATED_COLUMNS = 2048
 

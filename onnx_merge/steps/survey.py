@@ -12,7 +12,7 @@ from ..graph.groups import Group
 from ..graph.layers import Layer
 from ..graph.net import Net
 from ..graph.taps import Tap
-from ..methods import select, windows
+from ..methods import allocate, select, windows
 from ..methods.objective import Objective
 from ..methods.regress import Design, strength
 from ..runtime.stages import Stages
@@ -24,8 +24,10 @@ RIDGE = 1e-3
 ROWS_PER_COLUMN = 10
 LEAST_ROWS = 6000
 FULL_COLUMNS = 1600  # past this, a Conv's moments are taken as (channels) ⊗ (taps)
+# Refitting later layers undoes part of a Conv's error: the logarithm of the loss falls by this for each, and in all.
+REPAIR_PER_LAYER, MOST_REPAIR = 0.15, 3.0
 MOST_PROBES = 512
-PROBE_SECONDS = 0.03  # of modelled forward time, beyond an eighth of the samples
+PROBE_SECONDS = 0.03  # of modelled forward time, beyond a twelfth of the samples
 
 
 @dataclass
@@ -77,7 +79,7 @@ def survey(
     """Ranks the groups in `widths`. Where a width is None, the losses are scaled to be compared between groups."""
     net, result = teacher.net, Survey()
     layers = [layer for layer in job.structure.layers.values() if any(layer in group.columns for group in widths)]
-    count = int(np.clip(len(samples) / 8 + PROBE_SECONDS / job.forward_seconds, 1, MOST_PROBES))
+    count = int(np.clip(len(samples) / 12 + PROBE_SECONDS / job.forward_seconds, 1, MOST_PROBES))
     effects = sensitivity.measure(job, net, goals, samples[:count], set(layers))
     result.first_token = {layer: effect.first_token for layer, effect in effects.items()}
     consumers: dict[Layer, _Consumer] = {}
@@ -189,12 +191,13 @@ def _calibrate(
                 products = np.einsum("ij,ij->i", x.reshape(len(x), -1) @ weights.read().T + bias, at_output)
                 products *= token_weights(layer, g, values)
                 moves[group][number] += [part.sum() for part in np.array_split(products, batches[number].size)]
-    ratios = {}
-    for group, found in moves.items():
-        loss = result.rankings[group].loss
-        predicted, measured = loss[(len(loss) - 1) // 2], np.mean(np.nan_to_num(np.concatenate(found)) ** 2)
-        if predicted > 0 and measured > 0:
-            ratios[group] = np.log(measured / predicted)
-    typical, trust = np.median(list(ratios.values()) or [0]), len(samples) / (len(samples) + 4)
-    for group in moves:
-        result.rankings[group].loss *= np.exp(typical + trust * (ratios.get(group, typical) - typical))
+    groups = sorted(moves, key=lambda group: max(layer.key for layer in group.columns))
+    curves = [result.rankings[group].loss for group in groups]
+    scales = allocate.scales(
+        [loss[(len(loss) - 1) // 2] for loss in curves], [np.concatenate(moves[g]) for g in groups]
+    )
+    keys = list(job.structure.layers)
+    for group, loss, scale in zip(groups, curves, scales):
+        later = len(keys) - 1 - keys.index(max(layer.key for layer in group.columns))
+        repaired = later * min(REPAIR_PER_LAYER, MOST_REPAIR / len(keys)) * (group.kind == "channels")
+        loss *= scale * np.exp(-repaired)
