@@ -164,6 +164,7 @@ def test_a_csv_reads_the_same_however_it_is_saved(tmp_path_factory, dialect, hea
         (b"1,2,3\n4,5\n6,7,8\n9,9,9\n", "line 2 has 2 values"),
         (b"1,2,3\n4,,6\n7,8,9\n", "line 2, column 2"),
         (b"1,n/a,3\n4,5,6\n7,8,9\n", "line 1, column 2: 'n/a'"),
+        (b"1,2,3\n#DIV/0!,5,6\n7,8,9\n7,8,9\n", "line 2, column 1"),
         (b"1,2,3\n4,nan,6\n", "line 2 holds NaN"),
         (b"1,2,3,0\n4,5,6,1\n", "4 columns, but the model takes 3"),
         (b"1,234;2;3\n4;5;6\n7;8;9\n", "decimals or thousands"),

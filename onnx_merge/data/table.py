@@ -15,7 +15,7 @@ from .inputs import Input
 SEPARATORS = "\t;|, "
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_BLANK = re.compile(r"""[\s,;|"']*|\s*#.*""")
+_BLANK = re.compile(r"""[\s,;|"']*|\s*#\s.*""")  # "#N/A" starts a row, and no comment
 
 Line = tuple[int, str]
 

@@ -52,9 +52,10 @@ def _reference(job: Job, samples: Samples) -> Reference:
 
 
 def _affordable(job: Job) -> int:
-    """A second's worth of samples for a small model, a few hundred for a large one, fewer for a tiny one."""
-    least, params = np.clip(6 / job.forward_seconds, 256, 1024), job.costs["params"]
-    return int(max(least, min(1 / job.forward_seconds, params(params.full) / 4, MOST_SYNTHETIC)))
+    """A second's worth of samples for a small model, fewer for a tiny one, and half a minute's for a large one."""
+    rate, params = 1 / job.forward_seconds, job.costs["params"]
+    least = np.clip(6 * rate, np.clip(30 * rate, 32, 256), 1024)
+    return int(max(least, min(rate, params(params.full) / 4, MOST_SYNTHETIC)))
 
 
 def _for_lossless(job: Job, real: Samples | None) -> Calibration:
