@@ -57,7 +57,7 @@ def measure(depth: int, width: int, hidden: int, samples: int) -> None:
 RUNS = {
     "depth": [(8, 128, 512, 4000), (80, 128, 512, 4000)],
     "samples": [(4, 128, 512, 10_000), (4, 128, 512, 100_000)],
-    "large": [(150, 2048, 1024, 256)],
+    "large": [(75, 8192, 512, 256)],
 }
 header("Blocks", "Widths", "Model, MB", "Samples", "Seconds", "Peak memory, MB")
 for group in sys.argv[1:] or RUNS:

@@ -1,6 +1,7 @@
 """Provides the inputs of a run: some to fit on, and others to measure on."""
 
 from dataclasses import dataclass, field
+from math import prod
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ from .job import Job
 from .synthesis import Synthesiser
 
 MOST_HELD_OUT = 1000
+HELD_OUT_BYTES = 2**29
 LEAST_HELD_OUT = 128
 LOSSLESS_SAMPLES = 8
 PAPER_SAMPLES = 10_000
@@ -58,6 +60,12 @@ def _affordable(job: Job) -> int:
     return int(max(least, min(rate, params(params.full) / 4, MOST_SYNTHETIC)))
 
 
+def _most_held_out(job: Job) -> int:
+    """The original's outputs on these are stored, and a language model's are large."""
+    size = 4 * sum(prod(job.structure.seen.shape[tap.name]) for tap in job.taps)
+    return int(np.clip(HELD_OUT_BYTES // max(size, 1), 8, MOST_HELD_OUT))
+
+
 def _for_lossless(job: Job, real: Samples | None) -> Calibration:
     samples = real[: 8 * LOSSLESS_SAMPLES] if real else Synthesiser(job).white(LOSSLESS_SAMPLES)
     count = len(samples) if real else 0
@@ -68,7 +76,11 @@ def _from_nothing(job: Job) -> Calibration:
     options, maker = job.options, Synthesiser(job)
     maker.infer_levels()
     count = options.samples or _affordable(job)
-    held_out = maker.draw(int(np.clip(_affordable(job) // 8, 32, MOST_HELD_OUT)), "checking", checking=True)
+    held_out = maker.draw(
+        int(np.clip(_affordable(job) // 8, min(32, _most_held_out(job)), _most_held_out(job))),
+        "checking",
+        checking=True,
+    )
     fitting = Samples([])
     if options.method == "auto":
         fitting = maker.draw(count, "fitting")
@@ -80,10 +92,10 @@ def _from_nothing(job: Job) -> Calibration:
 def _from_real(job: Job, real: Samples) -> Calibration:
     """`auto` tops few samples up with variations. Those of a held-out sample are held out too."""
     count, maker = len(real), Synthesiser(job)
-    held = min(MOST_HELD_OUT, max(count // 10, min(count // 4, 32)))
+    held = min(_most_held_out(job), max(count // 10, min(count // 4, 32)))
     held_out, fitting = real[:held], real[held:]
     affordable = _affordable(job)
-    if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8)):
+    if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8, _most_held_out(job))):
         held_out += maker.around(held_out or real, least - held, count, "checking")
     if job.options.method == "auto" and count < affordable:
         extra = affordable - count if count < 1000 else min(affordable - count, 2 * count)

@@ -109,9 +109,9 @@ class Job:
 
     def batches(self, samples: Samples, most: int = LARGEST_BATCH, trim: bool = False) -> list[Batch]:
         """With `trim`, columns that hold only padding are not computed."""
-        size = (
-            int(np.clip(BATCH_BYTES // (4 * max(self.elements)), 1, most)) if self.stacks and samples.stackable else 1
-        )
+        largest = 4 * max(self.elements)
+        size = max(BATCH_BYTES // largest, min(4, 4 * BATCH_BYTES // largest))  # a few at once still saves time
+        size = int(np.clip(size, 1, most)) if self.stacks and samples.stackable else 1
         if trim and tokens.real_tokens(self.feeds[0]) is not None:
             samples = tokens.sorted_by_length(samples, 4 * size) if size > 1 else samples
             return samples.batches(size, partial(tokens.trimmed, dynamic=self.structure.seen.dynamic))
