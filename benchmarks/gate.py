@@ -14,7 +14,7 @@ from onnx_merge.steps.gate import objection
 
 DEFAULT = [{"retention": share} for share in (0.3, 0.1, 0.04, 0.015)]
 
-header("Case", "Target", "Inputs", "Error", "Agreement", "Classes seen", "Original", "Score", "Verdict", "Wrong")
+header("Case", "Target", "Inputs", "Error", "Agreement", "Variety", "Original", "Score", "Verdict", "Wrong")
 for case in cases():
     original, sweep = case.score(case.model), case.folder / "sweep.json"
     for target in json.loads(sweep.read_text()) if sweep.exists() else DEFAULT:

@@ -1,6 +1,17 @@
+import os
+
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # as the command does; it must come before numpy
+
 import numpy as np
 import pytest
 from helpers import SAMPLES, run
+
+from onnx_merge.steps import auto
+
+
+@pytest.fixture(autouse=True)
+def brief_refinement(monkeypatch):
+    monkeypatch.setattr(auto, "SPARE_SECONDS", 0.4)
 
 
 @pytest.fixture(scope="session")

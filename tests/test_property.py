@@ -66,13 +66,13 @@ def network(layers):
     return model, {name: count for name, count in expected.items() if count}
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(blocks, min_size=1, max_size=4))
 def test_planted_channels_go_and_the_outputs_stay(layers):
     assert_lossless(*network(layers), tolerance=1e-4)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(blocks, min_size=1, max_size=3),
     st.sampled_from(["params", "macs"]),

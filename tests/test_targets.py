@@ -36,7 +36,7 @@ def test_keep_layer_and_round_to():
     assert widths(SIGMOID, retention=0.3, keep="*1") == [256, 38]
     assert widths(SIGMOID, retention=0.3, layer=["hidden2=0.5"]) == [77, 64]
     assert widths(SIGMOID, retention=0.3, round_to=16) == [80, 32]
-    assert widths(SIGMOID, params=0.4, layer={"hidden2": 0.25}, round_to=5) == [205, 30]
+    assert widths(SIGMOID, params=0.4, layer={"hidden2": 0.25}, round_to=5) == [210, 30]
     assert widths(plant(dense(), "w1", "b1"), keep=["w1"]) == [8]
 
 

@@ -9,7 +9,9 @@ from .calibration import Calibration
 from .job import Job
 
 MAX_ERROR = 0.7
-MAX_SYNTHETIC_ERROR = 0.5
+# On synthetic inputs the limit runs between these: the fewer classes they reach, the less of the model they test.
+SYNTHETIC_ERRORS = (0.1, 0.35)
+FULL_VARIETY = 0.75
 MIN_AGREEMENT = 0.75
 HARMLESS_ERROR = 0.1  # under this, top-1 changes only between near ties, or the output is no classification
 
@@ -42,10 +44,12 @@ def check_lossy(report: Report, max_error: float | None) -> None:
 def objection(report: Report) -> str | None:
     """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
     assert report.error is not None and report.inputs
-    real = bool(report.inputs.real)
-    kind, limit = ("held-out inputs", MAX_ERROR) if real else ("synthetic inputs", MAX_SYNTHETIC_ERROR)
+    kind, limit = "held-out inputs", MAX_ERROR
+    if not report.inputs.real:
+        variety = FULL_VARIETY if report.variety is None else report.variety
+        kind, limit = "synthetic inputs", float(np.interp(variety, (0, FULL_VARIETY), SYNTHETIC_ERRORS))
     if report.error > limit:
-        return f"the error on {kind} is {report.error:.2f}, over the default limit of {limit}"
+        return f"the error on {kind} is {report.error:.2f}, over the default limit of {limit:.2f}"
     if report.agreement is not None and report.agreement < MIN_AGREEMENT and report.error > HARMLESS_ERROR:
         return f"top-1 agreement on {kind} is {report.agreement:.0%}, under the default limit of {MIN_AGREEMENT:.0%}"
     return None
