@@ -13,6 +13,7 @@ MAX_ERROR = 0.7
 SYNTHETIC_ERRORS = (0.1, 0.35)
 FULL_VARIETY = 0.75
 MIN_AGREEMENT = 0.75
+MIN_SYNTHETIC_AGREEMENT = 0.7  # noise often lies near a boundary between classes
 HARMLESS_ERROR = 0.1  # under this, top-1 changes only between near ties, or the output is no classification
 
 
@@ -44,12 +45,13 @@ def check_lossy(report: Report, max_error: float | None) -> None:
 def objection(report: Report) -> str | None:
     """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
     assert report.error is not None and report.inputs
-    kind, limit = "held-out inputs", MAX_ERROR
+    kind, limit, least = "held-out inputs", MAX_ERROR, MIN_AGREEMENT
     if not report.inputs.real:
         variety = FULL_VARIETY if report.variety is None else report.variety
         kind, limit = "synthetic inputs", float(np.interp(variety, (0, FULL_VARIETY), SYNTHETIC_ERRORS))
+        least = MIN_SYNTHETIC_AGREEMENT
     if report.error > limit:
         return f"the error on {kind} is {report.error:.2f}, over the default limit of {limit:.2f}"
-    if report.agreement is not None and report.agreement < MIN_AGREEMENT and report.error > HARMLESS_ERROR:
-        return f"top-1 agreement on {kind} is {report.agreement:.0%}, under the default limit of {MIN_AGREEMENT:.0%}"
+    if report.agreement is not None and report.agreement < least and report.error > HARMLESS_ERROR:
+        return f"top-1 agreement on {kind} is {report.agreement:.1%}, under the default limit of {least:.0%}"
     return None
