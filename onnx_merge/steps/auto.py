@@ -78,7 +78,7 @@ class Auto:
         """A net that is close already gets fewer and smaller steps."""
         error = self._error(start)
         rate = refine.RATE * min(1.0, 6 * error)
-        refined = refine.refine(self.job, teacher, start, self.goals, seconds * min(1.0, error / 0.1), rate)
+        refined = refine.refine(self.job, teacher, start, self.goals, seconds * min(1.0, error / 0.1) ** 2, rate)
         return refined if refined and self._error(refined) < error else start
 
     def _by_way_of_wider(self, widths: Mapping[Group, int]) -> Narrowed | None:

@@ -21,13 +21,11 @@ RIDGE = 1e-3
 
 
 def prune(job: Job, net: Net, alive: Array, widths: Mapping[Group, int], method: str) -> Narrowed:
-    """The l1, l2 and random baselines."""
+    """The l1, l2 and random baselines. A norm leaves out the inputs that have been deleted already."""
     result, rng = alive.copy(), job.rng("baseline")
     for group, width in widths.items():
         live = alive[group.units]
-        incoming = [
-            layer.read(net)[0][at[live]][:, :, job.structure.masks(layer, alive)[1]] for layer, at in group.rows.items()
-        ]
+        incoming = [x.read(net)[0][at[live]][:, :, job.structure.masks(x, result)[1]] for x, at in group.rows.items()]
         order = merge.norm_order(_side_by_side(incoming), method, rng)
         result[group.units] = False
         result[group.units[live][first_of_each(order, width, group.parts[live])]] = True
