@@ -51,7 +51,7 @@ class Shelf:
         size = array.nbytes
         if size <= max(self._room, 1024) or array.dtype.hasobject:
             self._room -= size
-            held = Lazy.of(array)
+            held = Lazy.of(array if array.flags.owndata else array.copy())  # onnxruntime's outputs pin its whole arena
             weakref.finalize(held, self._release, size)
             return held
         gap = min((gap for gap in self._gaps if gap[0] >= size), default=None)

@@ -27,6 +27,12 @@ ATTENTION = {
     "multihead": f"""{SEPARATE} mask32 = Cast<to=6>(attention_mask)
         context = com.microsoft.MultiHeadAttention<num_heads=4>(q, k, v, bpacked, mask32)""",
     "standard": f"{SEPARATE} context = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>(q, k, v)",
+    "rotary_op": f"""{SEPARATE} angle = Slice(e, none, pair, last) cos = Cos(angle) sin = Sin(angle)
+        qr = RotaryEmbedding<num_heads=4>(q, cos, sin) k4 = Reshape(k, apart) kt = Transpose<perm=[0,2,1,3]>(k4)
+        kr = RotaryEmbedding(kt, cos, sin) kb = Transpose<perm=[0,2,1,3]>(kr) kf = Reshape(kb, merged)
+        context = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>(qr, kf, v)""",
+    "rotary_ort": f"""{SEPARATE} qr = com.microsoft.RotaryEmbedding(q, none, turns, turns)
+        context = com.microsoft.MultiHeadAttention<num_heads=4>(qr, k, v)""",
     "grouped": f"""q = MatMul(e, wq) k = MatMul(e, wk2) v = MatMul(e, wv2) qs = Reshape(q, apart)
         k2 = Reshape(k, pairs) v2 = Reshape(v, pairs) lead = Shape<end=2>(e) wide = Concat<axis=0>(lead, copies)
         k3 = Expand(k2, wide) v3 = Expand(v2, wide) ks = Reshape(k3, apart) vs = Reshape(v3, apart)
@@ -51,6 +57,7 @@ CONSTANTS = {
     **{"w3": (16, 24), "w2": (24, 16), "one": 1.0, "two": 2.0, "large": 1e4, "middle": [1, 2], "third": [2]},
     **{"apart": [0, 0, 4, 4], "merged": [0, 0, 16], "heads": [4], "size": [4], "width": [16], "inner": [24]},
     **{"thirds": [0, 0, 3, 4, 4], "pairs": [0, 0, 2, 1, 4], "copies": [2, 2, 4], "none": [0], "last": [-1]},
+    **{"pair": [2], "turns": (64, 2)},
     **{"flat16": [-1, 16], "flat24": [-1, 24], "i0": np.int64(0), "i1": np.int64(1), "i2": np.int64(2)},
 }
 

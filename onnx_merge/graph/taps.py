@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from math import prod
 
+from .entry import table_size
 from .groups import Structure
 from .net import RANDOM_OPS, Node
 
 _CLASSIFYING = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ZipMap"}
 _DECIDING = _CLASSIFYING | RANDOM_OPS | {"ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
+LEAST_VOCABULARY = 32  # smaller tables hold segments or categories
 _SIZES = {"Shape", "Size"}
 
 
@@ -17,6 +19,7 @@ class Tap:
     layers: frozenset[int]  # keys of the layers that feed it
     centred: int | None  # the axis of the Softmax that follows
     classes: int | None  # the axis of class scores, if it seems to have one
+    vocabulary: bool  # whether the last axis scores the tokens of an embedding table
     dynamic: frozenset[int]  # axes after the first whose size follows the input's
 
 
@@ -36,13 +39,14 @@ def find_taps(structure: Structure) -> list[Tap]:
         if node.key not in early and (node.op in _DECIDING or leaves_floats or not decided.isdisjoint(node.reads)):
             decided.update(node.outputs)
             found |= dict.fromkeys(node.reads)
-    taps = []
+    taps, tokens = [], max(table_size(structure, value.name) or 0 for value in net.inputs)
     for name in dict.fromkeys([*found, *net.outputs]):
         if name in fed and name not in decided and seen.is_float(name):
             layers = frozenset(node.key for node in net.upstream([name]) if node.key in structure.layers)
             deciders = [user for user in users.get(name, ()) if user.op in _CLASSIFYING]
             dynamic = frozenset(seen.dynamic[name] - {0})
-            taps.append(Tap(name, layers, *_class_axes(structure, name, deciders), dynamic))
+            vocabulary = seen.rank(name) == 3 and seen.shape[name][-1] == tokens >= LEAST_VOCABULARY
+            taps.append(Tap(name, layers, *_class_axes(structure, name, deciders), vocabulary, dynamic))
     return taps
 
 

@@ -22,12 +22,13 @@ class Objective:
     variation: float  # Σ (y − mean)² of one sample
     centred: int | None
     classes: int | None
+    temperature: float | None = None  # where the scores are known to be logits
 
     def _centre(self, g: Array) -> Array:
         return g if self.centred is None else g - g.mean(self.centred, keepdims=True)
 
     def _temperature(self, y: Array, axis: int) -> float:
-        return TEMPERATURE * (self.variation / y.shape[axis]) ** 0.5
+        return self.temperature or TEMPERATURE * (self.variation / y.shape[axis]) ** 0.5
 
     def direction(self, y: Array, rng: np.random.Generator) -> Array:
         """A random `g` for which the mean of `(g·δ)²` is the loss of a small change `δ`."""

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
-from scipy.linalg import blas
 
 from ..arrays import Array
 
 FORWARD_SHARE = 0.35  # forward selection finds better small sets; backward, better large ones
 PANEL_COLUMNS = 64
+SMALL_BLOCK = 16
 
 
 @dataclass
@@ -55,8 +55,9 @@ def rank(views: Sequence[View], units: int, width: int | None = None) -> Ranking
         losses.append(np.concatenate([np.full(width or 0, np.inf), np.cumsum(costs)[::-1], [0]]))
     if small and (width or 0) <= small:
         moments = [linalg.inv(v.inverse, assume_a="pos") if v.moments is None else v.moments for v in views]
-        states = [_State(g, g @ v.weights, units) for g, v in zip(moments, views)]
-        total = sum(float(np.vdot(state.rhs, v.weights)) for state, v in zip(states, views))
+        crosses = [g @ v.weights for g, v in zip(moments, views)]
+        states = [_State(g, cross, units) for g, cross in zip(moments, crosses)]
+        total = sum(float(np.vdot(cross, v.weights)) for cross, v in zip(crosses, views))
         added, gains = _sweep(
             states, min(2 * width, units // 2 + 1) if width and 4 * width <= units else width or small, True
         )
@@ -70,8 +71,13 @@ class _State:
     """A symmetric matrix and a right-hand side, from which units are eliminated."""
 
     def __init__(self, matrix: Array, rhs: Array, units: int) -> None:
-        self.matrix, self.rhs = np.array(matrix, float, order="C"), np.array(rhs, float, order="C")
-        self.block = len(matrix) // units
+        self.block, scale = len(matrix) // units, matrix.diagonal()[:, None] ** -0.5
+        # With a unit diagonal, the ridge keeps small panels well within single precision.
+        dtype = np.float32 if self.block <= SMALL_BLOCK else np.float64
+        self.matrix = np.multiply(matrix * scale, scale.T, dtype=dtype, order="C")
+        self.rhs = rhs * scale
+        self.unit = float(np.abs(self.rhs).max(initial=0)) ** 2 or 1.0  # of the scores
+        self.rhs = np.divide(self.rhs, self.unit**0.5, order="C").astype(dtype, copy=False)
 
     def columns(self, units: Array) -> Array:
         return (units[:, None] * self.block + np.arange(self.block)).ravel()
@@ -89,8 +95,9 @@ class _State:
         side, rhs = (
             linalg.solve_triangular(factor, x[at], lower=True, check_finite=False) for x in (self.matrix, self.rhs)
         )
-        blas.dgemm(-1.0, side, side, 1.0, self.matrix.T, trans_a=True, overwrite_c=True)
-        blas.dgemm(-1.0, rhs, side, 1.0, self.rhs.T, trans_a=True, overwrite_c=True)
+        gemm = linalg.get_blas_funcs("gemm", [side])
+        gemm(-1.0, side, side, 1.0, self.matrix.T, trans_a=True, overwrite_c=True)
+        gemm(-1.0, rhs, side, 1.0, self.rhs.T, trans_a=True, overwrite_c=True)
 
     def keep(self, units: Array) -> None:
         at = self.columns(units)
@@ -112,9 +119,9 @@ def _sweep(states: list[_State], count: int, largest: bool) -> tuple[Array, Arra
     order: list[int] = []
     amounts: list[float] = []
     sign, most = (-1 if largest else 1), max(1, PANEL_COLUMNS // max(min(s.block, 4) for s in states) // 2)
-    most = most if max(state.block for state in states) <= 16 else 1
+    most = most if max(state.block for state in states) <= SMALL_BLOCK else 1
     while len(order) < count:
-        scores = np.sum([state.scores(live) for state in states], 0)
+        scores = np.sum([state.scores(live).astype(float) * state.unit for state in states], 0)
         step = max(1, min(count - len(order), len(order) // 4 if largest else len(live) // 8, most))
         panel = live[np.argsort(sign * scores, kind="stable")[: 3 * step if step > 1 else 1]]
         chosen, found = _pick(states, panel, step, sign)
@@ -135,8 +142,8 @@ def _pick(states: list[_State], panel: Array, count: int, sign: int) -> tuple[Ar
     small = []
     for state in states:
         at = state.columns(panel)
-        rhs = state.rhs[at]
-        small.append((state.matrix[np.ix_(at, at)], rhs @ rhs.T, state.block))
+        rhs = state.rhs[at].astype(float)
+        small.append((state.matrix[np.ix_(at, at)].astype(float), rhs @ rhs.T * state.unit, state.block))
     left, chosen, amounts = np.arange(len(panel)), [], []
     for _ in range(count):
         scores = np.sum([_traces(m, _diagonal_blocks(energy, left, b), left, b) for m, energy, b in small], 0)

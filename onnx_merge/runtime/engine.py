@@ -12,11 +12,13 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
+from ..arrays import Array, Feed
 from ..errors import ModelError, UsageError, one_line
 from ..graph.net import Net, Node
 
 CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4
+HANDED_OVER_BYTES = 2**16  # a larger weight goes to onnxruntime as an array, which saves three copies of it
 
 
 class RunError(ModelError):
@@ -57,9 +59,14 @@ class Engine:
                 return cls(name, threads)
         raise UsageError(f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}")
 
-    def open(self, model: bytes | Path, optimise: bool = True, lean: bool = False) -> Session:
-        """With `lean`, onnxruntime makes no second, packed copy of the weights."""
+    def open(
+        self, model: bytes | Path, optimise: bool = True, lean: bool = False, weights: Feed | None = None
+    ) -> Session:
+        """With `lean`, onnxruntime makes no second, packed copy of the weights. It copies the external `weights`."""
         options = ort.SessionOptions()
+        if weights:
+            values = [ort.OrtValue.ortvalue_from_numpy(weight) for weight in weights.values()]
+            options.add_external_initializers(list(weights), values)
         options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = self.threads or 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would starve BLAS
@@ -84,16 +91,20 @@ class Engine:
         graph.name = "part"
         computed = {name for node in nodes for name in node.outputs}
         read = dict.fromkeys(name for node in nodes for name in node.reads if name not in computed)
+        weights: Feed = {}
         for name in read:
             if name in given:
                 graph.input.append(_declared(name, given[name]))
-            elif name in net.stored:
+            elif (value := net.constant(name)) and value.nbytes > HANDED_OVER_BYTES and value.dtype.char in "efd":
+                weights[name] = np.ascontiguousarray(value.read())
+                graph.initializer.append(_external(name, weights[name]))
+            elif value:
                 graph.initializer.append(numpy_helper.from_array(net.array(name), name))
         graph.sparse_initializer.extend(t for t in net.shell.graph.sparse_initializer if t.values.name in read)
         for node in nodes:
             graph.node.append(_any_batch(net, node, graph) if node.key in self.rebatched else node.proto)
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
-        return self.open(model.SerializeToString(), optimise, lean=not optimise)
+        return self.open(model.SerializeToString(), optimise, not optimise, weights)
 
 
 def _declared(name: str, example: Any) -> onnx.ValueInfoProto:
@@ -101,6 +112,13 @@ def _declared(name: str, example: Any) -> onnx.ValueInfoProto:
         kind = helper.np_dtype_to_tensor_dtype(example[0].dtype) if example else onnx.TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, kind, None)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), None)
+
+
+def _external(name: str, weight: Array) -> onnx.TensorProto:
+    kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
+    tensor = onnx.TensorProto(name=name, dims=weight.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value="memory")
+    return tensor
 
 
 def _any_batch(net: Net, node: Node, graph: onnx.GraphProto) -> onnx.NodeProto:

@@ -94,9 +94,8 @@ class Stages:
 
     def _open(self, stage: list[Node], values: "_Values", outputs: list[str]) -> Session:
         read = dict.fromkeys(name for node in stage for name in node.reads)
-        constants = self.net.upstream(name for name in read if self.net.constant(name))
         given = {name: values[name] for name in read if name in self._inputs or name in values.held}
-        return self.engine.part(self.net, constants + stage, given, outputs, self._optimise)
+        return self.engine.part(self.net, stage, given, outputs, self._optimise)
 
     def _keep(self, value: Any) -> Any:
         return self.shelf.keep(value) if isinstance(value, np.ndarray) else value

@@ -22,6 +22,7 @@ UNIFORM = -1
 class Facts:
     def __init__(self, job: Job, net: Net) -> None:
         self._job, self._net, self._trace = job, net, job.structure.trace
+        self._narrowing = {layer for group in job.structure.groups if group not in job.fixed for layer in group.rows}
         self.base, self.scale = np.arange(self._trace.count), np.ones(self._trace.count)
 
     @cached_property
@@ -61,8 +62,9 @@ class Facts:
             return  # its C differs from one sample of the batch to the next
         folded = self.is_bias(layer)
         constant = np.count_nonzero(table[:, ~folded] if folded.any() else table, (1, 2)) == 0
-        base, self.scale[labels] = multiples(table.reshape(len(table), -1), bias)
-        self.base[labels] = labels[base]
+        if layer in self._narrowing:
+            base, self.scale[labels] = multiples(table.reshape(len(table), -1), bias)
+            self.base[labels] = labels[base]
         self._set_uniform(layer.output, labels, constant)
 
     def add_step(self, step: Step) -> None:

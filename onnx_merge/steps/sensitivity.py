@@ -27,9 +27,11 @@ DAMPING = 0.1
 
 def objectives(reference: Reference) -> dict[Tap, Objective]:
     """One for each output that varies."""
-    varying = [tap for tap in reference.taps if reference.variation[tap.name]]
+    variation = {tap: reference.variation[tap.name] / reference.samples for tap in reference.taps}
     return {
-        tap: Objective(reference.variation[tap.name] / reference.samples, tap.centred, tap.classes) for tap in varying
+        tap: Objective(size, -1, -1, 1.0) if tap.vocabulary else Objective(size, tap.centred, tap.classes)
+        for tap, size in variation.items()
+        if size
     }
 
 

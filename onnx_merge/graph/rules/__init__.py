@@ -6,7 +6,7 @@ from ..layers import Layer
 from ..net import Net, Node
 from ..observed import Observed
 from ..tracer import Tracer
-from . import elementwise, indexing, reshaping, spatial, weighted
+from . import attention, elementwise, indexing, reshaping, spatial, weighted
 
 Rule = Callable[[Tracer, Node], object]
 ORT = "com.microsoft"
@@ -44,9 +44,11 @@ _TABLE: list[tuple[str, str, Rule]] = [
     ("", "Conv ConvTranspose", weighted.convolution),
     ("", "Gemm", weighted.computed_weights),
     ("", "MatMul", weighted.matmul),
-    ("", "Attention", weighted.attention),
-    (ORT, "MultiHeadAttention", weighted.attention),
-    (ORT, "Attention", weighted.packed_attention),
+    ("", "Attention", attention.fused),
+    (ORT, "MultiHeadAttention", attention.fused),
+    ("", "RotaryEmbedding", attention.rotary),
+    (ORT, "RotaryEmbedding", attention.rotary),
+    (ORT, "Attention", attention.packed),
     ("", "QuantizeLinear DequantizeLinear DynamicQuantizeLinear", weighted.quantised),
     ("", "QLinearConv QLinearMatMul ConvInteger MatMulInteger", weighted.quantised),
     (ORT, "QuantizeLinear DequantizeLinear DynamicQuantizeMatMul MatMulNBits QGemm QAttention", weighted.quantised),
