@@ -17,6 +17,7 @@ import onnx
 import onnxruntime as ort
 
 CACHE = Path.home() / ".cache" / "onnx-merge-benchmarks"
+CACHE.mkdir(parents=True, exist_ok=True)
 Model = Path | onnx.ModelProto
 
 

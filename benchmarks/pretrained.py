@@ -18,7 +18,7 @@ import torch
 import transformers
 from common import CACHE, Model, header, outputs, predictions, row
 from PIL import Image, ImageOps
-from scipy.special import logsumexp
+from torch.nn.functional import cross_entropy
 
 from onnx_merge import compress
 
@@ -38,7 +38,6 @@ class Logits(torch.nn.Module):
 def exported(name: str, kind: type, example: torch.Tensor, dynamo: bool) -> Path:
     path = CACHE / f"{name.split('/')[1]}.onnx"
     if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
         model = kind.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
         model.config.use_cache = False
         axes = dict(enumerate(["batch", "tokens"] if example.ndim == 2 else ["batch"]))
@@ -59,6 +58,7 @@ def compare(name: str, path: Path, target: dict[str, float], data: np.ndarray, s
         seconds = perf_counter() - start
         result.save(out)
         scores.append(score(out))
+        print(result.report, file=sys.stderr)
     header("Model", "Target", "Original", "l2", "auto", "Seconds for auto")
     row(name, f"`--{budget} {share}`", *scores, round(seconds))
 
@@ -90,7 +90,8 @@ def decoder(name: str, text_file: str | None = None) -> None:
 
     def perplexity(model: Model) -> float:
         pairs = zip(outputs(model, {"x": test}, 1), test)
-        return float(np.exp(np.mean([logsumexp(y[0, :-1], 1) - y[0, range(LENGTH - 1), x[1:]] for y, x in pairs])))
+        losses = [cross_entropy(torch.from_numpy(y[0, :-1]), torch.from_numpy(x[1:])).item() for y, x in pairs]
+        return float(np.exp(np.mean(losses)))
 
     path = exported(name, transformers.AutoModelForCausalLM, torch.ones(2, 8, dtype=torch.long), dynamo=True)
     compare(name, path, {"params": 0.85}, data, perplexity)

@@ -7,8 +7,8 @@ while its smallest weights are zeroed step by step.
 """
 
 import numpy as np
+import pixels
 import torch
-import train
 from common import CACHE, header, outputs, row
 from torch import nn
 
@@ -38,7 +38,6 @@ def pruned_by_magnitude(net: nn.Module, share: float) -> None:
 
 def report(net: nn.Module, share: float, x: np.ndarray, labels: np.ndarray) -> None:
     options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}, "do_constant_folding": False, "dynamo": False}
-    CACHE.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(net, (torch.zeros(1, 1, 32, 32),), path := CACHE / "vgg.onnx", **options)
     result = compress(path)
     before, after = (np.concatenate(list(outputs(model, {"x": x}))) for model in (path, result.model))
@@ -49,7 +48,7 @@ def report(net: nn.Module, share: float, x: np.ndarray, labels: np.ndarray) -> N
 
 
 def main() -> None:
-    (x, labels), (x_test, test_labels) = train.fashion("train"), train.fashion("t10k")
+    (x, labels), (x_test, test_labels) = pixels.fashion()
     x, x_test = (np.pad(a.reshape(-1, 1, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)]) for a in (x, x_test[:1000]))
     torch.manual_seed(0)
     net = network()

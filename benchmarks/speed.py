@@ -1,4 +1,4 @@
-"""The time of every method, through the library and the command, beside onnxsim's prune and ridge refit.
+"""Seconds for every method and mode, through the library and through the command.
 
 python benchmarks/speed.py [CASE_FOLDER ...]
 """
@@ -6,41 +6,45 @@ python benchmarks/speed.py [CASE_FOLDER ...]
 import tempfile
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
-import numpy as np
-import onnx
-import onnxsim
 from common import Case, cases, command, header, row
 
-from onnx_merge import compress
+from onnx_merge import compress, inspect
 
-RETENTION = 0.3
+LOSSY = {"retention": 0.3, "max_error": float("inf")}
+MODES: dict[str, dict[str, Any]] = {  # `data` stands for the case's
+    "`--inspect`": {"inspect": True},
+    "`--inspect` with the curve": {"inspect": True, "predict": True, "data": True},
+    "lossless": {},
+    "`--sparsity 0.5`": {"sparsity": 0.5, "max_error": float("inf")},
+    "`auto`": LOSSY | {"data": True},
+    "`auto`, no data": LOSSY,
+    "`auto`, `--macs 0.3`": {"macs": 0.3, "max_error": float("inf"), "data": True},
+    "`auto`, `--max-error 0.1`": {"max_error": 0.1, "data": True},
+    "`m-logit`": LOSSY | {"method": "m-logit", "data": True},
+    "`m-logit` by activation": LOSSY | {"method": "m-logit", "cluster": "activation", "data": True},
+    **{f"`{method}`": LOSSY | {"method": method} for method in ("m-av", "l1", "l2", "random")},
+}
 
 
-def peer(case: Case) -> onnx.ModelProto:
-    simple, data = onnxsim.simplify(onnx.load(case.model))[0], dict(np.load(case.calibration))
-    feeds = [
-        {name: x[at : at + 256] for name, x in data.items()} for at in range(0, len(next(iter(data.values()))), 256)
-    ]
-    return onnxsim.apply_pruning_finetune(simple, onnxsim.apply_structured_pruning(simple, 1 - RETENTION), feeds)
-
-
-header("Case", "Method", "Top-1", "Library, s", "Command, s")
-for case in cases():
+def seconds(case: Case, mode: dict[str, Any], folder: Path) -> tuple[float, float]:
+    options = {name: case.calibration if name == "data" else value for name, value in mode.items()}
+    inspects, predicts = options.pop("inspect", False), options.pop("predict", False)
     start = perf_counter()
-    model = peer(case)
-    seconds = perf_counter() - start
-    row(case.folder.name, "onnxsim l2 + ridge", case.score(model), seconds, "")
-    for method in ("auto", "m-logit", "m-av", "l2"):
-        start = perf_counter()
-        result = compress(case.model, retention=RETENTION, method=method, data=case.calibration, max_error=float("inf"))
-        seconds = perf_counter() - start
-        with tempfile.TemporaryDirectory() as folder:
-            options = ["--retention", RETENTION, "--method", method, "--data", case.calibration, "--max-error", "inf"]
-            row(
-                case.folder.name,
-                method,
-                case.score(result.model),
-                seconds,
-                command(case.model, Path(folder, "out.onnx"), *options)[0],
-            )
+    if inspects:
+        inspect(case.model, predict=predicts, **options)
+    else:
+        compress(case.model, **options).save(folder / "out.onnx")
+    library = perf_counter() - start
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += [f"--report={folder / 'page.html'}"] * predicts
+    return library, command(case.model, "--inspect" if inspects else folder / "out.onnx", *flags)[0]
+
+
+chosen = cases()
+compress(chosen[0].model, method="m-av", **LOSSY)  # the library's times leave the imports out
+header("Mode", *(f"{case.folder.name}, {way}" for case in chosen for way in ("library", "command")))
+with tempfile.TemporaryDirectory() as name:
+    for label, mode in MODES.items():
+        row(label, *(f"{time:.1f}" for case in chosen for time in seconds(case, mode, Path(name))))

@@ -1,60 +1,80 @@
-"""Trains three dense networks on Fashion-MNIST, each with another activation and input scaling, as cases.
+"""Trains five small networks on Fashion-MNIST, as the default cases. A case that exists already is kept.
 
-apt-get install dataset-fashion-mnist
-python benchmarks/train.py
+    python benchmarks/train.py
+
+Three are dense, each with another activation and input scaling; one is convolutional, and one is a transformer.
 """
 
-import gzip
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pixels
 import torch
 from common import CACHE
 from torch import nn
 
-FASHION = Path("/usr/share/datasets/fashion-mnist")
-NETWORKS = {  # activation, then the mean and deviation that pixels in 0..1 are scaled by
-    "relu_0_to_1": (nn.ReLU, 0.0, 1.0),
-    "tanh_-1_to_1": (nn.Tanh, 0.5, 0.5),
-    "sigmoid_standardised": (nn.Sigmoid, 0.286, 0.353),
+
+def dense(activation: type[nn.Module], *widths: int) -> nn.Module:
+    hidden = [part for pair in zip((784, *widths), widths) for part in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*hidden, nn.Linear(widths[-1], 10))
+
+
+def convolutional() -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in ((1, 16), (16, 32), (32, 64)):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(576, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+class Transformer(nn.Module):
+    """Two blocks on sixteen patches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches, self.positions = nn.Conv2d(1, 64, 7, 7), nn.Parameter(0.1 * torch.randn(16, 64))
+        block = partial(nn.TransformerEncoderLayer, 64, 4, 256, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.blocks, self.head = nn.Sequential(block(), block(), nn.LayerNorm(64)), nn.Linear(64, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.patches(x).flatten(2).transpose(1, 2) + self.positions).mean(1))
+
+
+FLAT, SQUARE = (784,), (1, 28, 28)
+# The network, its input's shape, its epochs, and the mean and deviation that pixels in 0..1 are scaled by.
+NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, float, float]] = {
+    "relu_0_to_1": (partial(dense, nn.ReLU, 400, 200), FLAT, 4, 0.0, 1.0),
+    "tanh_-1_to_1": (partial(dense, nn.Tanh, 400, 200), FLAT, 4, 0.5, 0.5),
+    "sigmoid_standardised": (partial(dense, nn.Sigmoid, 400, 200), FLAT, 4, 0.286, 0.353),
+    "cnn": (convolutional, SQUARE, 1, 0.0, 1.0),
+    "transformer": (Transformer, SQUARE, 1, 0.5, 0.5),
 }
-EPOCHS = 4
 
 
-def fashion(part: str) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = (
-        np.frombuffer(gzip.decompress((FASHION / f"{part}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
-        for kind, offset in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    return images.reshape(-1, 784) / np.float32(255), labels.astype(np.int64)
-
-
-def train(net: nn.Module, x: torch.Tensor, labels: torch.Tensor) -> None:
-    optimiser = torch.optim.Adam(net.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, EPOCHS * (len(x) // 128 + 1))
-    for _ in range(EPOCHS):
-        for batch in torch.randperm(len(x)).split(128):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(net(x[batch]), labels[batch]).backward()
-            optimiser.step()
+def write_case(folder: Path, net: nn.Module, data: list[pixels.Labelled], epochs: int, adadelta: bool = False) -> None:
+    """Train with batches of 128: by Adadelta at rate 1, or else by Adam in one cycle."""
+    (x, labels), (x_test, test_labels) = data
+    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(x)).split(128)]
+    optimiser = torch.optim.Adadelta(net.parameters()) if adadelta else torch.optim.Adam(net.parameters(), fused=True)
+    schedule = None if adadelta else torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, len(batches))
+    for batch in batches:
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(torch.from_numpy(x)[batch]), torch.from_numpy(labels)[batch]).backward()
+        optimiser.step()
+        if schedule:
             schedule.step()
-
-
-def main() -> None:
-    (x, labels), (x_test, test_labels) = fashion("train"), fashion("t10k")
-    for seed, (name, (activation, mean, deviation)) in enumerate(NETWORKS.items()):
-        torch.manual_seed(seed)
-        net = nn.Sequential(nn.Linear(784, 400), activation(), nn.Linear(400, 200), activation(), nn.Linear(200, 10))
-        inputs = (x - mean) / deviation
-        train(net, torch.from_numpy(inputs), torch.from_numpy(labels))
-        (folder := CACHE / "cases" / name).mkdir(parents=True, exist_ok=True)
-        example, axes = (torch.zeros(1, 784),), {"x": {0: "n"}}
-        torch.onnx.export(
-            net.eval(), example, folder / "model.onnx", input_names=["x"], dynamic_axes=axes, dynamo=False
-        )
-        np.savez(folder / "calibration.npz", x=inputs[:10_000])
-        np.savez(folder / "test.npz", x=(x_test - mean) / deviation, labels=test_labels)
+    folder.mkdir(parents=True, exist_ok=True)
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}, "opset_version": 20, "dynamo": False}
+    torch.onnx.export(net.eval(), (torch.from_numpy(x[:2]),), folder / "model.onnx", **options)
+    np.savez(folder / "calibration.npz", x=x[:10_000])
+    np.savez(folder / "test.npz", x=x_test, labels=test_labels)
 
 
 if __name__ == "__main__":
-    main()
+    fashion = pixels.fashion()
+    for seed, (name, (make, shape, epochs, mean, deviation)) in enumerate(NETWORKS.items()):
+        if not (CACHE / "cases" / name / "test.npz").exists():
+            torch.manual_seed(seed)
+            scaled = [(((x - mean) / deviation).reshape(-1, *shape), labels) for x, labels in fashion]
+            write_case(CACHE / "cases" / name, make(), scaled, epochs)

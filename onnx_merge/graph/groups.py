@@ -38,6 +38,11 @@ class Group:
     def part_count(self) -> int:
         return int(self.parts.max()) + 1
 
+    def keep_only(self, alive: Array, units: Array) -> None:
+        """Of this group, leave just `units` (ids) marked in `alive`."""
+        alive[self.units] = False
+        alive[units] = True
+
     def matches(self, pattern: str) -> bool:
         names = [self.name, *(layer.name for layer in self.rows)]
         return any(name == pattern or fnmatchcase(name, pattern) for name in names)

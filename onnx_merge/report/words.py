@@ -29,13 +29,9 @@ def measures(report: Report) -> list[Measure]:
         ("Latency", "latency_ms"),
     ):
         before, after = getattr(report.before, name), getattr(other, name)
-        show = (
-            "{:.3g} ms"
-            if name == "latency_ms" and (before or 0) < 100
-            else "{:,.0f} ms"
-            if name == "latency_ms"
-            else "{:,}"
-        )
+        show = "{:,}"
+        if name == "latency_ms":
+            show = "{:.3g} ms" if (before or 0) < 100 else "{:,.0f} ms"
         if before is not None:
             rows.append(
                 Measure(

@@ -61,6 +61,11 @@ class Stages:
         for cohort in [list(members) for _, members in cohorts]:
             yield from self._run(cohort, names)
 
+    def advance_to(self, name: str, count: int | None = None) -> None:
+        """So that later fetches without `advance` start from here."""
+        for _ in self.fetch([name], count):
+            pass
+
     def _run(self, cohort: list[tuple[Batch, _Position]], names: list[str]) -> Iterator[dict[str, Any]]:
         net, first = self.net, cohort[0][1]
         computed = [name for name in names if not net.constant(name)]

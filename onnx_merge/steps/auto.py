@@ -12,19 +12,16 @@ from ..graph.groups import Group
 from ..graph.layers import WeightOverflow
 from ..graph.net import Net
 from ..runtime.stages import ACTIVATION_BYTES, Stages
-from . import paper, refine
+from . import budget, paper, refine
 from .calibration import Calibration
 from .job import Job, Narrowed
 from .repair import repair
 from .sensitivity import objectives
 from .survey import Survey, survey
 
-# A run should end within 6 s + 8 forward passes. In modelled time, this much of both is left for refining.
-SPARE_SECONDS = 2.2
-SPARE_PASSES = 1.0
-SPARE_PER_SINGLE_RUN = 2.5e-4
 DETOUR_FROM_ERROR = 0.07
 RIVALS_FROM_ERROR = 0.3
+REFINED_OUTPUT = 2**14  # the original's outputs are kept for refinement, up to this many elements a sample
 MOST_CLUSTERING = 2**20  # units × clusters
 
 
@@ -32,8 +29,7 @@ def _survivors(ranked: Survey, live: Array, widths: Mapping[Group, int]) -> Arra
     alive = live.copy()
     for group, width in widths.items():
         among = live[group.units]
-        alive[group.units] = False
-        alive[group.units[among][ranked.rankings[group].best(width, group.parts[among])]] = True
+        group.keep_only(alive, group.units[among][ranked.rankings[group].best(width, group.parts[among])])
     return alive
 
 
@@ -44,19 +40,12 @@ class Auto:
         self.goals = objectives(data.reference)
         self._batches = job.batches(data.fitting, trim=True)
         self._goals = [tap.name for tap in job.taps] + [layer.output for layer in job.structure.layers.values()]
-        self._outputs = {
-            tap.name for tap in job.taps if prod(job.structure.seen.shape[tap.name]) <= 2**14
-        }  # to refine against
-        self._layer_values = values = {
-            name for layer in job.structure.layers.values() for name in (layer.input, layer.output)
-        }
-        size = 4 * len(data.fitting) * sum(prod(job.structure.seen.shape[name]) for name in values)
-        # Where all the original's activations fit in memory, it runs only once.
-        self._held = (
-            Stages(job.engine, net, self._batches, self._goals, pinned=values | self._outputs)
-            if size < 0.7 * ACTIVATION_BYTES
-            else None
-        )
+        shape = job.structure.seen.shape
+        self._outputs = {tap.name for tap in job.taps if prod(shape[tap.name]) <= REFINED_OUTPUT}
+        self._layer_values = values = {name for x in job.structure.layers.values() for name in (x.input, x.output)}
+        self._held = None  # where all the original's activations fit in memory, it runs only once
+        if 4 * len(data.fitting) * sum(prod(shape[name]) for name in values) < 0.7 * ACTIVATION_BYTES:
+            self._held = Stages(job.engine, net, self._batches, self._goals, pinned=values | self._outputs)
         self.survey = survey(job, self._teacher(), alive, data.fitting, self.goals, widths)
 
     def _teacher(self) -> Stages:
@@ -66,7 +55,9 @@ class Auto:
         return self.survey.rankings[group].loss
 
     def narrow(self, widths: Mapping[Group, int]) -> Narrowed:
-        teacher, seconds = self._teacher(), self._spare_seconds()
+        teacher, total = self._teacher(), len(self.data.fitting)
+        given = self.data.real - self.data.real_held_out if self.data.real else total
+        seconds = budget.refining_seconds(self.job, given, total - given, bool(self._held))
         best = self._refitted(teacher, self.alive, _survivors(self.survey, self.alive, widths))
         if not self.data.real and self._error(best) > RIVALS_FROM_ERROR:
             best = min([best, *self._rivals(widths)], key=self._error)
@@ -88,7 +79,7 @@ class Auto:
             return None
         doubled = {group: 2 * width for group, width in widths.items()}
         start = self._refitted(teacher, self.alive, _survivors(self.survey, self.alive, doubled))
-        if (wider := self._refined(teacher, start, SPARE_SECONDS / 2)) is start:
+        if (wider := self._refined(teacher, start, budget.SPARE_SECONDS / 2)) is start:
             return None
         net = self.net.copy()
         for layer in (layer for layer in job.structure.layers.values() if layer.affine):
@@ -101,15 +92,6 @@ class Auto:
         )
         ranked = survey(job, second, wider.alive, self.data.fitting, self.goals, widths)
         return self._refitted(second, wider.alive, _survivors(ranked, wider.alive, widths))
-
-    def _spare_seconds(self) -> float:
-        """Variations of the data have used some of the time up."""
-        total = len(self.data.fitting)
-        given = self.data.real - self.data.real_held_out if self.data.real else total
-        passes = SPARE_PASSES * given * (1 + bool(self._held)) - 2 * (total - given)
-        singly = self.job.stacks and not self.job.inputs[0].is_free(0)  # its own passes are slower than ours
-        spare = passes * self.job.forward_seconds + singly * given * SPARE_PER_SINGLE_RUN
-        return max(SPARE_SECONDS + spare, SPARE_SECONDS / 2)
 
     def _error(self, candidate: Narrowed) -> float:
         return self.data.distance(candidate.net).error

@@ -10,6 +10,7 @@ from ..data.samples import Samples
 from ..errors import GateError
 from ..graph.net import Net
 from ..runtime.compare import Distance, Reference
+from . import budget
 from .job import Job
 from .synthesis import Synthesiser
 
@@ -18,7 +19,6 @@ HELD_OUT_BYTES = 2**29
 LEAST_HELD_OUT = 128
 LOSSLESS_SAMPLES = 8
 PAPER_SAMPLES = 10_000
-MOST_SYNTHETIC = 20_000
 
 
 @dataclass
@@ -53,13 +53,6 @@ def _reference(job: Job, samples: Samples) -> Reference:
     return Reference(job.engine, job.structure.net, job.taps, job.batches(samples))
 
 
-def _affordable(job: Job) -> int:
-    """A second's worth of samples for a small model, fewer for a tiny one, and half a minute's for a large one."""
-    rate, params = 1 / job.forward_seconds, job.costs["params"]
-    least = np.clip(6 * rate, np.clip(30 * rate, 32, 256), 1024)
-    return int(max(least, min(rate, params(params.full) / 4, MOST_SYNTHETIC)))
-
-
 def _most_held_out(job: Job) -> int:
     """The original's outputs on these are stored, and a language model's are large."""
     size = 4 * sum(prod(job.structure.seen.shape[tap.name]) for tap in job.taps)
@@ -75,9 +68,9 @@ def _for_lossless(job: Job, real: Samples | None) -> Calibration:
 def _from_nothing(job: Job) -> Calibration:
     options, maker = job.options, Synthesiser(job)
     maker.infer_levels()
-    count = options.samples or _affordable(job)
+    count = options.samples or budget.samples(job)
     held_out = maker.draw(
-        int(np.clip(_affordable(job) // 8, min(32, _most_held_out(job)), _most_held_out(job))),
+        int(np.clip(budget.samples(job) // 8, min(32, _most_held_out(job)), _most_held_out(job))),
         "checking",
         checking=True,
     )
@@ -94,7 +87,7 @@ def _from_real(job: Job, real: Samples) -> Calibration:
     count, maker = len(real), Synthesiser(job)
     held = min(_most_held_out(job), max(count // 10, min(count // 4, 32)))
     held_out, fitting = real[:held], real[held:]
-    affordable = _affordable(job)
+    affordable = budget.samples(job)
     if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8, _most_held_out(job))):
         held_out += maker.around(held_out or real, least - held, count, "checking")
     if job.options.method == "auto" and count < affordable:

@@ -29,10 +29,6 @@ T = TypeVar("T")
 
 BATCH_BYTES = 2**24  # of the largest single value
 LARGEST_BATCH = 1024
-# A model of time on one ordinary machine. It sizes optional work; a clock would make the output vary between runs.
-SECONDS_PER_MAC = 1 / 3e10
-SECONDS_PER_ELEMENT = 5e-10
-SECONDS_PER_CALL = 3e-5  # of a node, where samples run one at a time
 
 
 @dataclass
@@ -100,12 +96,6 @@ class Job:
         return [
             prod(shape[name]) for name in (*self.feeds[0], *net.producer) if name in shape and not net.constant(name)
         ]
-
-    @cached_property
-    def forward_seconds(self) -> float:
-        """The modelled time of the original on one sample."""
-        macs, calls = self.costs["macs"], 0 if self.stacks else len(self.structure.net.nodes)
-        return macs(macs.full) * SECONDS_PER_MAC + sum(self.elements) * SECONDS_PER_ELEMENT + calls * SECONDS_PER_CALL
 
     def batches(self, samples: Samples, most: int = LARGEST_BATCH, trim: bool = False) -> list[Batch]:
         """With `trim`, columns that hold only padding are not computed."""

@@ -27,8 +27,7 @@ def prune(job: Job, net: Net, alive: Array, widths: Mapping[Group, int], method:
         live = alive[group.units]
         incoming = [x.read(net)[0][at[live]][:, :, job.structure.masks(x, result)[1]] for x, at in group.rows.items()]
         order = merge.norm_order(_side_by_side(incoming), method, rng)
-        result[group.units] = False
-        result[group.units[live][first_of_each(order, width, group.parts[live])]] = True
+        group.keep_only(result, group.units[live][first_of_each(order, width, group.parts[live])])
     return job.narrowed(net, result)
 
 
@@ -69,9 +68,7 @@ class _Merger:
         )
         if features == "activation" or method == "m-logit":
             first = next(iter(group.rows))
-            count = self._sampler(first).count
-            for _ in self.stages.fetch([first.input], count):
-                pass
+            self.stages.advance_to(first.input, self._sampler(first).count)
         points = self._activations(group, live) if features == "activation" else np.hstack([incoming, bias, outgoing])
         labels = merge.cluster(points, width, group.parts[live], job.options.seed, job.options.threads)
         scores = merge.contributions(incoming, bias, outgoing, job.options.gamma if method == "m-av" else (0, 0, 1))
@@ -94,8 +91,7 @@ class _Merger:
             )
             columns[at], columns[at[leaders]] = 0, merged
             layer.write(net, columns.swapaxes(0, 1), offset)
-        self.alive[group.units] = False
-        self.alive[group.units[leaders]] = True
+        group.keep_only(self.alive, group.units[leaders])
         representatives = np.full(group.width, -1)
         representatives[live] = leaders[labels]
         return representatives

@@ -15,6 +15,7 @@ from ..methods.objective import Objective
 from ..runtime.backward import Backward
 from ..runtime.compare import tap_mask
 from ..runtime.stages import Stages
+from . import budget
 from .job import Job, Narrowed
 from .repair import write_rounded
 
@@ -22,8 +23,6 @@ RATE = 0.015  # of each tensor's root mean square
 MOST_EPOCHS = 40
 LEAST_STEPS = 60
 MOST_BYTES = 2**29
-# The modelled time of a step, for each of these that it touches.
-SECONDS_PER = {"node": 8e-5, "parameter": 7e-9, "mac": 1.3e-10, "element": 6e-9}
 
 
 def refine(
@@ -31,11 +30,8 @@ def refine(
 ) -> Narrowed | None:
     """Spend about `seconds` of modelled time. None where that is too little, or an op has no derivative."""
     net, names = student.net.copy(), [tap.name for tap in goals]
-    samples, widths = sum(batch.size for batch in teacher.batches), job.widths(student.alive)
-    macs = job.costs["macs"](widths)
-    kept = (macs / job.costs["macs"](job.costs["macs"].full)) ** 0.5
-    per_sample = SECONDS_PER["mac"] * macs + SECONDS_PER["element"] * kept * sum(job.elements)
-    per_step = SECONDS_PER["node"] * len(net.nodes) + SECONDS_PER["parameter"] * job.costs["params"](widths)
+    samples = sum(batch.size for batch in teacher.batches)
+    per_step, per_sample = budget.step_seconds(job, job.widths(student.alive), len(net.nodes))
     size = min(max(batch.size for batch in teacher.batches), int(np.clip(2 * per_step / per_sample, 16, 128)))
     steps = int(min(seconds / (per_step + size * per_sample), MOST_EPOCHS * samples / max(size, 32)))
     held = sum(prod(job.structure.seen.shape[name]) for name in (*names, *job.feeds[0]))

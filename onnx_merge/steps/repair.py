@@ -165,8 +165,7 @@ def _restore_spread(job: Job, tap: Tap, layer: Layer, teacher: Stages, student: 
         return scores.mean(0), scores.std(0)
 
     (mean, spread), (table, bias) = moments(teacher, True), layer.read(student.net)
-    for _ in student.fetch([layer.input]):
-        pass
+    student.advance_to(layer.input)
     low, narrow = moments(student, False)
     gain = np.clip(spread / (narrow + 1e-30), 0.5, 2)
     write_rounded(layer, student.net, table * gain[:, None, None], bias * gain + mean - low * gain)

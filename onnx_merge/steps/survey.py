@@ -16,7 +16,7 @@ from ..methods import allocate, select, windows
 from ..methods.objective import Objective
 from ..methods.regress import Design, strength
 from ..runtime.stages import Stages
-from . import sensitivity
+from . import budget, sensitivity
 from .job import Job
 from .rows import Pile, Sampler, input_rows, sites, token_weights
 
@@ -26,8 +26,6 @@ LEAST_ROWS = 6000
 FULL_COLUMNS = 1600  # past this, a Conv's moments are taken as (channels) ⊗ (taps)
 # Refitting later layers undoes part of a Conv's error: the logarithm of the loss falls by this for each, and in all.
 REPAIR_PER_LAYER, MOST_REPAIR = 0.15, 3.0
-MOST_PROBES = 512
-PROBE_SECONDS = 0.03  # of modelled forward time, beyond a twelfth of the samples
 
 
 @dataclass
@@ -79,7 +77,7 @@ def survey(
     """Ranks the groups in `widths`. Where a width is None, the losses are scaled to be compared between groups."""
     net, result = teacher.net, Survey()
     layers = [layer for layer in job.structure.layers.values() if any(layer in group.columns for group in widths)]
-    count = int(np.clip(len(samples) / 12 + PROBE_SECONDS / job.forward_seconds, 1, MOST_PROBES))
+    count = budget.probes(job, len(samples))
     effects = sensitivity.measure(job, net, goals, samples[:count], set(layers))
     result.first_token = {layer: effect.first_token for layer, effect in effects.items()}
     consumers: dict[Layer, _Consumer] = {}
