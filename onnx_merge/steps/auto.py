@@ -16,7 +16,7 @@ from . import budget, paper, refine
 from .calibration import Calibration
 from .job import Job, Narrowed
 from .repair import repair
-from .sensitivity import objectives
+from .sensitivity import objectives, probe_batches, tokens_to_weigh
 from .survey import Survey, survey
 
 DETOUR_FROM_ERROR = 0.07
@@ -38,7 +38,8 @@ class Auto:
         """Ranks the groups in `widths`: for that width or, where it is None, for all."""
         self.job, self.net, self.alive, self.data = job, net, alive, data
         self.goals = objectives(data.reference)
-        self._batches = job.batches(data.fitting, trim=True)
+        weighed = tokens_to_weigh(job, data.fitting)  # then the backward pass sees the same batches
+        self._batches = probe_batches(job, data.fitting) if weighed else job.batches(data.fitting, trim=True)
         self._goals = [tap.name for tap in job.taps] + [layer.output for layer in job.structure.layers.values()]
         shape = job.structure.seen.shape
         self._outputs = {tap.name for tap in job.taps if prod(shape[tap.name]) <= REFINED_OUTPUT}
@@ -98,7 +99,7 @@ class Auto:
 
     def _refitted(self, teacher: Stages, live: Array, alive: Array) -> Narrowed:
         student = self.job.narrowed(teacher.net, alive)
-        repair(self.job, teacher, live, student, self.survey.first_token)
+        repair(self.job, teacher, live, student, self.survey.emphasis)
         return student
 
     def _rivals(self, widths: Mapping[Group, int]) -> Iterator[Narrowed]:

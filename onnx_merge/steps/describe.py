@@ -9,6 +9,7 @@ import numpy as np
 from ..arrays import Array
 from ..data.samples import Samples
 from ..graph.export import export
+from ..graph.surroundings import Surroundings
 from ..methods import allocate, windows
 from ..model.load import Loaded
 from ..report.model import GroupReport, Inputs, Point, Report, Size
@@ -84,7 +85,10 @@ def add_units(job: Job, report: Report, result: Narrowed) -> None:
 
 
 def add_layer_errors(job: Job, report: Report, data: Calibration, result: Narrowed) -> None:
-    """For each narrowed group, the relative error at the layer that reads it last, on one held-out batch."""
+    """For each narrowed group, the relative error at the layer that reads it last, on one held-out batch.
+
+    It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
+    """
     last = {
         row.name: list(group.columns)[-1]
         for row, group in zip(report.groups, job.structure.groups)
@@ -92,14 +96,19 @@ def add_layer_errors(job: Job, report: Report, data: Calibration, result: Narrow
     }
     layers = sorted(set(last.values()), key=lambda layer: layer.key)
     most = max(1, min(LAYER_ERROR_SAMPLES, 2**25 // sum(job.elements)))
-    names, batches = [layer.output for layer in layers], job.batches(data.held_out, most)[:1]
+    around = Surroundings(job.structure)
+    names, batches = (
+        [name for x in layers for name in (x.output, around.sum_of(x))],
+        job.batches(data.held_out, most)[:1],
+    )
     (old,), (new,) = (
         Stages(job.engine, net, batches, [], optimise=False).fetch(names) for net in (job.structure.net, result.net)
     )
     errors = {}
     for layer in layers:
         real = np.flatnonzero(token_weights(layer, old[layer.output], old))
-        y, estimate = (windows.rows(values[layer.output], layer.kernel.out_axis, real) for values in (old, new))
+        sums = (values[around.sum_of(layer)].reshape(values[layer.output].shape) for values in (old, new))
+        y, estimate = (windows.rows(total, layer.kernel.out_axis, real) for total in sums)
         y = y[:, job.structure.masks(layer, result.alive)[0]].astype(float)
         spread = np.linalg.norm(y - y.mean(0)) or np.linalg.norm(y)
         errors[layer] = float(np.linalg.norm(y - estimate) / spread) if 0 < spread < np.inf else None

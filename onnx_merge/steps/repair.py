@@ -16,7 +16,7 @@ from ..methods import windows
 from ..methods.regress import Design, Ridge, cross_validated, fit_rectified, strength
 from ..runtime.stages import Stages
 from .job import Job, Narrowed
-from .rows import Pile, Sampler, input_rows, sites
+from .rows import Emphasis, Pile, Sampler, input_rows, sites
 
 RIDGE = 1e-3
 ROWS_PER_COLUMN = 16
@@ -26,7 +26,7 @@ FULL_COLUMNS = 6000  # past this, a Conv or a flattened image is refitted channe
 CROSS_VALIDATED_COLUMNS = 2048
 
 
-def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, first_token: Mapping[Layer, float]) -> None:
+def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, emphasis: Mapping[Layer, Emphasis]) -> None:
     """`live` marks the teacher's units that matter. Each layer also makes up for the drift of those before it."""
     structure, net = job.structure, student.net
     around, shared = Surroundings(structure), shared_weights(structure)
@@ -37,7 +37,7 @@ def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, first_toke
     stages = Stages(job.engine, net, teacher.batches, goals, teacher.shelf)
     for layer in job.track("Refitting layers", layers):
         problem = _Problem(job, layer, around, live, student.alive, layer in cut)
-        problem.gather(teacher, stages, first_token.get(layer, 1.0))
+        problem.gather(teacher, stages, emphasis[layer])
         if solution := problem.solve(teacher.net, net):
             write_rounded(layer, net, *solution)
         for tap in job.taps:
@@ -73,7 +73,7 @@ class _Problem:
         self.folds = cut and self.sites is not None and layer.kernel.parts == 1
         self.inputs, self.targets, self.skips, self.old_channels, self.new_channels = (Pile() for _ in range(5))
 
-    def gather(self, teacher: Stages, student: Stages, first_token: float) -> None:
+    def gather(self, teacher: Stages, student: Stages, emphasis: Emphasis) -> None:
         layer, axis, rng = self.layer, self.layer.kernel.out_axis, self.job.rng("repair")
         columns = int(self.columns.sum()) * layer.kernel.window.taps
         wanted = max(
@@ -81,7 +81,7 @@ class _Problem:
             ROWS_PER_COLUMN * columns // layer.kernel.parts,
         )
         sampler = Sampler(
-            self.job.structure, layer, teacher.batches, wanted, columns + 3 * int(self.rows.sum()), rng, first_token
+            self.job.structure, layer, teacher.batches, wanted, columns + 3 * int(self.rows.sum()), rng, emphasis
         )
         skip = [self.skip] if self.skip else []
         originals = teacher.fetch([layer.output, *skip] + [layer.input] * self.folds, sampler.count)

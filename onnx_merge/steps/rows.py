@@ -1,6 +1,7 @@
 """Samples the rows of a layer's regression: positions of an image, real tokens of a text, or whole samples."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -17,6 +18,14 @@ MAX_ELEMENTS = 2**27  # of one layer's sampled rows
 LEAST_SAMPLES = 160
 
 
+@dataclass
+class Emphasis:
+    """Which rows of a layer count more than others."""
+
+    first_token: float = 1.0  # how much more the first row of each sample counts
+    rows: list[Array] = field(default_factory=list)  # or a weight for every row, of as many batches as were measured
+
+
 class Sampler:
     """Draws about `wanted` rows of `columns` values, from as few batches as give them some variety."""
 
@@ -28,10 +37,10 @@ class Sampler:
         wanted: int,
         columns: int,
         rng: np.random.Generator,
-        first_token: float = 1.0,
+        emphasis: Emphasis | None = None,
     ) -> None:
-        """`first_token` is how much more the first row of each sample counts than the others."""
-        self._layer, self._rng, self._first_token = layer, rng, first_token
+        self._layer, self._rng, self._emphasis = layer, rng, emphasis or Emphasis()
+        batches, first_token = batches[: len(self._emphasis.rows) or None], self._emphasis.first_token
         wanted = min(wanted, max(MAX_ELEMENTS // columns, 256))
         positions = prod(structure.seen.shape[layer.output]) / structure.seen.shape[layer.output][layer.kernel.out_axis]
         sizes = np.cumsum([batch.size for batch in batches])
@@ -45,24 +54,30 @@ class Sampler:
         """The rows to take from the next batch; None for all."""
         y, size = values[self._layer.output], next(self._sizes)
         weights = token_weights(self._layer, y, values)
-        weights[:: max(len(weights) // size, 1)] *= self._first_token
-        quota = self._quota * size
-        chance = (weights > 0).astype(float)
-        if chance.sum() > quota:
-            chance = np.minimum(1, weights * quota / weights.sum())
-            if (partial := chance < 1).any() and (
-                total := weights[partial].sum()
-            ):  # share out what the heavy rows left over
-                chance[partial] = np.minimum(1, weights[partial] * (quota - (~partial).sum()) / total)
-        chosen = np.flatnonzero(self._rng.random(len(chance)) < chance)
-        self._weights.append(weights[chosen] / chance[chosen])
-        return None if len(chosen) == len(chance) else chosen
+        if self._emphasis.rows:
+            weights *= self._emphasis.rows[len(self._weights)]
+        else:
+            weights[:: max(len(weights) // size, 1)] *= self._emphasis.first_token
+        chosen, chance = draw(weights, self._quota * size, self._rng)
+        self._weights.append(weights[chosen] / chance)
+        return None if len(chosen) == len(weights) else chosen
 
     @property
     def weights(self) -> Array | None:
         """Of the rows chosen so far; None if all are alike."""
         weights = np.concatenate(self._weights)
         return None if np.ptp(weights) <= 0.5 * weights.mean() else weights
+
+
+def draw(weights: Array, quota: float, rng: np.random.Generator) -> tuple[Array, Array]:
+    """About `quota` rows, with chances in proportion to their weights, and the chance that each of those had."""
+    chance = (weights > 0).astype(float)
+    if chance.sum() > quota:
+        chance = np.minimum(1, weights * quota / weights.sum())
+        if total := weights[light := chance < 1].sum():  # share out what the heavy rows left over
+            chance[light] = np.minimum(1, weights[light] * (quota - (~light).sum()) / total)
+    chosen = np.flatnonzero(rng.random(len(chance)) < chance)
+    return chosen, chance[chosen]
 
 
 class Pile:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import linalg
 
 from ..arrays import Array, Lazy, Shelf
 from ..data.samples import Batch, Samples
+from ..data.tokens import real_tokens
 from ..graph.layers import Layer
 from ..graph.net import Net
 from ..graph.taps import Tap
@@ -18,11 +20,12 @@ from ..runtime.backward import Backward
 from ..runtime.compare import Reference, tap_mask
 from ..runtime.stages import Stages
 from .job import Job
-from .rows import token_weights
+from .rows import Emphasis, draw, token_weights
 
 PROBE_BYTES = 2**27  # all the values of one batch
 GRADIENT_ROWS = 4096
 DAMPING = 0.1
+LONG_SEQUENCE = 48  # real tokens
 
 
 def objectives(reference: Reference) -> dict[Tap, Objective]:
@@ -37,6 +40,18 @@ def objectives(reference: Reference) -> dict[Tap, Objective]:
 
 def probe_batches(job: Job, samples: Samples) -> list[Batch]:
     return job.batches(samples, max(1, PROBE_BYTES // (4 * sum(job.elements))), trim=True)
+
+
+def tokens_to_weigh(job: Job, samples: Samples) -> float:
+    """The mean length of long sequences, such as an image's patches, that the model pools into one answer; else 0.
+
+    A few of their tokens decide the answer, and it takes a backward pass over every sample to find which.
+    """
+    shape, layers = job.structure.seen.shape, job.structure.layers.values()
+    lengths = [prod(shape[x.output]) // x.units for x in layers if x.affine and not x.kernel.window.size]
+    length, mask = max(lengths, default=0), real_tokens(samples.alike()[0][:64].feed() if job.stacks else job.feeds[0])
+    length = length if mask is None else float(mask.sum(1).mean())
+    return length * (length >= LONG_SEQUENCE and all(len(shape[tap.name]) <= 2 for tap in job.taps))
 
 
 def gradients(
@@ -66,12 +81,13 @@ class Sensitivity:
     rows: list[Lazy] = field(default_factory=list)
     first: float = 0.0  # Σ‖g‖² at the first token of each sample
     others: float = 0.0  # at an average other token
+    sizes: list[Array] = field(default_factory=list)  # ‖g‖ of every row, as a share of its batch's mean
 
     @property
-    def first_token(self) -> float:
-        """How much more the first token counts. A classifier's last block needs little else."""
+    def emphasis(self) -> Emphasis:
+        """A classifier's last block needs little else than the first token."""
         ratio = self.first / (self.others + 1e-3 * self.first) if self.first else 1.0
-        return min(ratio, 200.0) if ratio > 2 else 1.0
+        return Emphasis(min(ratio, 200.0) if ratio > 2 else 1.0, self.sizes)
 
     def weigh(self, matrix: Array) -> Array:
         """`matrix` `[out, ...]` transformed so that its squared norm is the effect on the model's outputs."""
@@ -91,19 +107,23 @@ class Sensitivity:
 
 
 def measure(
-    job: Job, net: Net, goals: Mapping[Tap, Objective], samples: Samples, consumers: set[Layer]
+    job: Job, net: Net, goals: Mapping[Tap, Objective], batches: Sequence[Batch], consumers: set[Layer], by_row: bool
 ) -> dict[Layer, Sensitivity]:
+    """With `by_row`, the size of every row's gradient is kept."""
     found = {layer: Sensitivity() for layer in job.structure.layers.values()}
-    batches, rng, shelf = probe_batches(job, samples), job.rng("sensitivity"), Shelf(2**27)
+    samples, rng, shelf = sum(batch.size for batch in batches), job.rng("sensitivity"), Shelf(2**27)
     for number, layer, g, values in gradients(job, net, goals, batches, rng):
-        size, real = batches[number].size, np.flatnonzero(weights := token_weights(layer, g, values))
-        if not layer.kernel.window.size and len(weights) > size and len(weights) % size == 0:
-            energy = np.square(windows.rows(g, layer.kernel.out_axis)).sum(1, dtype=float).reshape(size, -1)
-            found[layer].first += energy[:, 0].sum()
-            found[layer].others += energy[:, 1:].sum() * size / max(len(real) - size, 1)
-        if layer in consumers and len(real):
-            quota = max(1, min(GRADIENT_ROWS, 2**23 // layer.units) * size // len(samples))
-            chosen = real if len(real) <= quota else np.sort(rng.choice(real, quota, replace=False))
-            scale = np.float32((len(real) / len(chosen) / len(samples)) ** 0.5)
-            found[layer].rows.append(shelf.keep(windows.rows(g, layer.kernel.out_axis, chosen) * scale))
+        size, effect, real = batches[number].size, found[layer], token_weights(layer, g, values)
+        axis = layer.kernel.out_axis
+        energy = np.square(g).sum(axis, dtype=float).ravel() * real
+        if not layer.kernel.window.size and len(real) > size and len(real) % size == 0:
+            effect.first += (first := energy[:: len(real) // size].sum())
+            effect.others += (energy.sum() - first) * size / max(real.sum() - size, 1)
+        if by_row and len(real) > size:
+            norms = np.sqrt(energy) + 1e-30
+            effect.sizes.append((norms * (real.sum() / norms.sum()) + 1e-3).astype(np.float32))
+        if layer in consumers and energy.any():
+            chosen, chance = draw(energy, max(2, min(GRADIENT_ROWS, 2**23 // layer.units) * size / samples), rng)
+            scale = ((chance * samples) ** -0.5).astype(np.float32)
+            effect.rows += [shelf.keep(windows.rows(g, axis, chosen) * scale[:, None])] if len(chosen) else []
     return found

@@ -18,11 +18,13 @@ from ..methods.regress import Design, strength
 from ..runtime.stages import Stages
 from . import budget, sensitivity
 from .job import Job
-from .rows import Pile, Sampler, input_rows, sites, token_weights
+from .rows import Emphasis, Pile, Sampler, input_rows, sites, token_weights
 
 RIDGE = 1e-3
 ROWS_PER_COLUMN = 10
 LEAST_ROWS = 6000
+WEIGHED_ROWS = 50_000
+LEAST_PROBES = 16
 FULL_COLUMNS = 1600  # past this, a Conv's moments are taken as (channels) ⊗ (taps)
 # Refitting later layers undoes part of a Conv's error: the logarithm of the loss falls by this for each, and in all.
 REPAIR_PER_LAYER, MOST_REPAIR = 0.15, 3.0
@@ -31,7 +33,7 @@ REPAIR_PER_LAYER, MOST_REPAIR = 0.15, 3.0
 @dataclass
 class Survey:
     rankings: dict[Group, select.Ranking] = field(default_factory=dict)  # over the group's live units
-    first_token: dict[Layer, float] = field(default_factory=dict)
+    emphasis: dict[Layer, Emphasis] = field(default_factory=dict)
 
 
 @dataclass
@@ -78,8 +80,12 @@ def survey(
     net, result = teacher.net, Survey()
     layers = [layer for layer in job.structure.layers.values() if any(layer in group.columns for group in widths)]
     count = budget.probes(job, len(samples))
-    effects = sensitivity.measure(job, net, goals, samples[:count], set(layers))
-    result.first_token = {layer: effect.first_token for layer, effect in effects.items()}
+    probes = sensitivity.probe_batches(job, samples[:count])
+    if length := sensitivity.tokens_to_weigh(job, samples):
+        probes = teacher.batches[: int(WEIGHED_ROWS / length / teacher.batches[0].size) + 1]
+        count = max(count, min(len(samples) // 4, LEAST_PROBES))
+    effects = sensitivity.measure(job, net, goals, probes, set(layers), bool(length))
+    result.emphasis = {layer: effect.emphasis for layer, effect in effects.items()}
     consumers: dict[Layer, _Consumer] = {}
     trials: dict[Layer, dict[Group, tuple[Lazy, Array]]] = {}
     # The scaling is measured on samples that the ranking has not seen, so that an overfitted ranking pays for it.
@@ -115,7 +121,7 @@ def _study(
     wanted = (
         max(LEAST_ROWS, ROWS_PER_COLUMN * columns) if places is None else max(1000, 40 * len(places) // places.shape[1])
     )
-    sampler = Sampler(structure, layer, batches, wanted, columns, job.rng("survey"), effect.first_token)
+    sampler = Sampler(structure, layer, batches, wanted, columns, job.rng("survey"), effect.emphasis)
     pile = Pile()
     for values in teacher.fetch([layer.input, layer.output], sampler.count):
         x = values[layer.input] if live.all() else values[layer.input].compress(live, layer.kernel.in_axis)
@@ -189,13 +195,13 @@ def _calibrate(
                 products = np.einsum("ij,ij->i", x.reshape(len(x), -1) @ weights.read().T + bias, at_output)
                 products *= token_weights(layer, g, values)
                 moves[group][number] += [part.sum() for part in np.array_split(products, batches[number].size)]
-    groups = sorted(moves, key=lambda group: max(layer.key for layer in group.columns))
-    curves = [result.rankings[group].loss for group in groups]
-    scales = allocate.scales(
-        [loss[(len(loss) - 1) // 2] for loss in curves], [np.concatenate(moves[g]) for g in groups]
-    )
+    scales: dict[Group, float] = {}
+    for heads in (False, True):  # a head is no measure for a neighbouring group of neurons
+        alike = sorted((g for g in moves if (g.kind == "heads") == heads), key=lambda g: max(x.key for x in g.columns))
+        halved = [(loss := result.rankings[group].loss)[(len(loss) - 1) // 2] for group in alike]
+        scales |= zip(alike, allocate.scales(halved, [np.concatenate(moves[g]) for g in alike])) if alike else ()
     keys = list(job.structure.layers)
-    for group, loss, scale in zip(groups, curves, scales):
+    for group, scale in scales.items():
         later = len(keys) - 1 - keys.index(max(layer.key for layer in group.columns))
         repaired = later * min(REPAIR_PER_LAYER, MOST_REPAIR / len(keys)) * (group.kind == "channels")
-        loss *= scale * np.exp(-repaired)
+        result.rankings[group].loss *= scale * np.exp(-repaired)
