@@ -14,7 +14,7 @@ from ..graph.net import Net, Node
 from .engine import Engine, Session
 
 ACTIVATION_BYTES = 2**29  # held in memory; the rest waits on disk
-STAGE_WEIGHT_BYTES = 2**28
+STAGE_WEIGHT_BYTES = 2**29
 
 
 @dataclass

@@ -31,7 +31,8 @@ def repair(job: Job, teacher: Stages, live: Array, student: Narrowed, emphasis: 
     structure, net = job.structure, student.net
     around, shared = Surroundings(structure), shared_weights(structure)
     cut = {layer for group in structure.groups if (live != student.alive)[group.units].any() for layer in group.columns}
-    drifting = around.downstream(cut)
+    # A few tokens of each sample carry most of the weight. That is too little to fit drift alone: it would overfit.
+    drifting = {layer for layer in around.downstream(cut) if not emphasis[layer].rows}
     layers = [x for x in structure.layers.values() if x in cut or (x in drifting and x.affine and x.key not in shared)]
     goals = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
     stages = Stages(job.engine, net, teacher.batches, goals, teacher.shelf)
@@ -96,7 +97,7 @@ class _Problem:
             self.targets.add(target)
             if self.folds:
                 self._gather_channels(old[layer.input], new[layer.input], 40 * layer.inputs // sampler.count + 1, rng)
-        self.weights = sampler.weights
+        self.weights, self.spatial = sampler.weights, bool(layer.kernel.window.size or emphasis.rows)
 
     def _kept(self, rows: Array) -> Array:
         return rows if self.rows.all() else rows.compress(self.rows, 1)
@@ -141,7 +142,7 @@ class _Problem:
             design = Design(x if parts == 1 else x[:, columns.ravel()].copy(), self.weights, intercept)
             floor = RIDGE if self.job.options.ridge is None else self.job.options.ridge + 1e-5
             part = slice(rows[0], rows[-1] + 1)
-            penalty = strength(design, floor, bool(layer.kernel.window.size))
+            penalty = strength(design, floor, self.spatial)
             if design.count / 4 < columns.size <= CROSS_VALIDATED_COLUMNS:
                 penalty = cross_validated(design, y[:, part], flat[at], penalty)
             ridge = Ridge(design, penalty)
