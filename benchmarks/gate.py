@@ -10,7 +10,6 @@ import json
 from common import cases, header, row
 
 from onnx_merge import compress
-from onnx_merge.steps.gate import objection
 
 DEFAULT = [{"retention": share} for share in (0.3, 0.1, 0.04, 0.015)]
 
@@ -23,7 +22,7 @@ for case in cases():
         ):
             result = compress(case.model, **target | {"data": data}, max_error=float("inf"))
             report, score = result.report, case.score(result.model)
-            refused = objection(report) is not None
+            refused = report.objection is not None
             wrong = original - score < 2 if refused else score < 0.75 * original
             label = " ".join(f"{name} {value}" for name, value in target.items() if name != "data")
             row(

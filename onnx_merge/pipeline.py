@@ -12,6 +12,7 @@ from .report.model import Report
 from .runtime.engine import Engine
 from .steps import describe, gate, lossless
 from .steps.calibration import calibrate
+from .steps.curve import curve
 from .steps.job import Job
 from .steps.setup import set_up
 from .steps.sparsify import sparsify
@@ -40,7 +41,7 @@ def inspect(source: ModelSource, options: Options, progress: Progress, predict: 
     report = describe.start(job, loaded, target)
     if predict and (target.smallest < target.live).any():
         data = calibrate(job, real, lossy=True)
-        report.curve, report.inputs = describe.curve(job, target, data), describe.inputs(data, real)
+        report.curve, report.inputs = curve(job, target, data), describe.inputs(data, real)
     report.seconds = perf_counter() - started
     return report
 
@@ -58,11 +59,11 @@ def compress(source: ModelSource, options: Options, progress: Progress) -> Outco
     report.inputs = describe.inputs(data, real)
     report.error, report.output_errors = distance.error, distance.outputs
     report.agreement, report.variety = distance.agreement, distance.variety
+    describe.add_units(job, report, result)
     if report.lossless:
         gate.check_exact(job, data, result.net)
     else:
-        gate.check_lossy(report, options.max_error)
-    describe.add_units(job, report, result)
+        gate.check_lossy(job, report)
     describe.add_layer_errors(job, report, data, result)
     del data, target
     verified = verify(job, loaded, result.net)

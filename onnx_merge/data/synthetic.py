@@ -27,7 +27,7 @@ class Level:
     mean: float | Array
     deviation: float
     reason: str
-    leaning: bool = False  # the mean is unknown, so samples spread towards where the weights suggest it
+    leaning: bool = False  # the mean is unknown, so samples spread over the places where it may lie
 
 
 class Numbers:
@@ -87,9 +87,9 @@ class Numbers:
         factors = self._factors[checking]
         x = rng.standard_normal((count * prod(rest), len(factors)), np.float32) @ factors
         if leaning:
-            x += rng.random((len(x), 1), np.float32) * self._lean
-        if checking:
-            x[::2] = np.maximum(x[::2], 0) * 1.5  # real features are often skewed
+            x[1::2] += rng.random((len(x) // 2, 1), np.float32) * self._lean
+            x[::2] = noise.one_sided(rng, x[::2])
+            x *= np.exp(rng.uniform(-0.4, 0.3, (len(x), 1))).astype(np.float32)  # the scale is a guess too
         return np.moveaxis(x.reshape(count, *rest, -1), -1, axis + 1)
 
     def _to_input(self, value: Array) -> Array:
@@ -108,6 +108,10 @@ class Numbers:
             self._unit(rng, count, checking, self.level.leaning) * np.float32(self.level.deviation)
             + np.float32(self.level.mean)
         )
+        return self.fitted(x)
+
+    def fitted(self, x: Array) -> Array:
+        """Within the input's range and type."""
         limit = float(np.finfo(self.spec.dtype).max)
         return np.clip(x, *(self.spec.bounds or (-limit, limit))).astype(self.spec.dtype, copy=False)
 

@@ -23,14 +23,29 @@ def _coloured(rng: np.random.Generator, count: int, channels: int, rest: Sequenc
     return CHROMA * own + (1 - CHROMA**2) ** 0.5 * rng.standard_normal((count, 1, *rest), np.float32)
 
 
-def pink(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
-    """Amplitudes that fall as 1/f, like those of photographs."""
-    sides, axes = shape[1:], tuple(range(2, len(shape) + 1))
+def _filtered(x: Array, axes: Sequence[int], power: float) -> Array:
+    """With amplitudes scaled by the frequency along `axes`, to the minus `power`."""
+    sides = [x.shape[axis] for axis in axes]
     frequencies = np.meshgrid(*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1]), indexing="ij", sparse=True)
     radius = np.sqrt(sum(f**2 for f in frequencies) + (1 / max(sides)) ** 2)
-    falloff = (radius ** -(0.25 + 0.5 * sum(side > 1 for side in sides))).astype(np.float32)
-    noise = fft.irfftn(fft.rfftn(_coloured(rng, count, shape[0], sides), axes=axes) * falloff, sides, axes=axes)
+    falloff = np.expand_dims(radius**-power, tuple(set(range(x.ndim)) - set(axes))).astype(np.float32)
+    return fft.irfftn(fft.rfftn(x, axes=axes) * falloff, sides, axes=axes)
+
+
+def pink(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
+    """Amplitudes that fall as 1/f, like those of photographs."""
+    sides = shape[1:]
+    power = 0.25 + 0.5 * sum(side > 1 for side in sides)
+    noise = _filtered(_coloured(rng, count, shape[0], sides), range(2, len(shape) + 1), power)
     return noise / (noise.std() or 1)
+
+
+def smoothed(x: Array) -> Array:
+    """Gradients `[count, ...]` with less of their finest detail, each at unit size or zero."""
+    if sides := [axis for axis in range(1, x.ndim) if x.shape[axis] > 4]:
+        x = _filtered(x, sides, 0.5)
+    size = np.sqrt(np.square(x, dtype=float).mean(tuple(range(1, x.ndim)), keepdims=True))
+    return (x / (size + 1e-300)).astype(np.float32)
 
 
 def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
@@ -56,6 +71,12 @@ def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> A
         flat = flat.take(np.arange(full) * side // full, axis)
         flat = 0.7 * flat + 0.15 * (np.roll(flat, 1, axis) + np.roll(flat, -1, axis))  # real edges are soft
     return flat + 0.5 * pink(rng, count, shape)
+
+
+def one_sided(rng: np.random.Generator, x: Array) -> Array:
+    """Rows of noise with a floor, as pixels and counts have. The floor lies between zero and three means below it."""
+    x = 1.7 * np.maximum(x, 0)
+    return x - rng.uniform(0, 3 * x.mean(), (len(x), 1)).astype(np.float32)
 
 
 def shaping(weights: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ TEMPERATURE = 0.7  # in standard deviations of the class scores
 CLASS_SHARE = 0.9
 
 
-def _softmax(scores: Array, axis: int) -> Array:
+def softmax(scores: Array, axis: int) -> Array:
     powers = np.exp(np.maximum(scores - scores.max(axis, keepdims=True), -60))
     return powers / powers.sum(axis, keepdims=True)
 
@@ -34,7 +34,7 @@ class Objective:
         """A random `g` for which the mean of `(g·δ)²` is the loss of a small change `δ`."""
         g = rng.standard_normal(y.shape, np.float32)
         if (axis := self.classes) is not None:
-            p = _softmax(y / self._temperature(y, axis), axis)
+            p = softmax(y / self._temperature(y, axis), axis)
             tilted = np.sqrt(p) * rng.standard_normal(y.shape, np.float32)
             tilted -= p * tilted.sum(axis, keepdims=True)
             tilted *= np.sqrt(y.shape[axis] / max(float((p * (1 - p)).sum(axis).mean()), 0.02))
@@ -45,6 +45,6 @@ class Objective:
         g = self._centre(estimate - y)
         if (axis := self.classes) is not None:
             heat = self._temperature(y, axis)
-            tilted = (_softmax(estimate / heat, axis) - _softmax(y / heat, axis)) * (heat * y.shape[axis])
+            tilted = (softmax(estimate / heat, axis) - softmax(y / heat, axis)) * (heat * y.shape[axis])
             g = (1 - CLASS_SHARE) * g + CLASS_SHARE * tilted
         return (g / self.variation).astype(np.float32)

@@ -76,6 +76,7 @@ class Report:
     error: float | None = None
     agreement: float | None = None
     variety: float | None = None
+    objection: str | None = None
     output_errors: dict[str, float] = field(default_factory=dict)
     curve: list[Point] = field(default_factory=list)
     seconds: float = 0.0

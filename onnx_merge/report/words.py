@@ -59,6 +59,8 @@ def findings(report: Report) -> list[str]:
         )
         error = f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}"
         lines.append(f"{error}, on {report.inputs.held_out:,} held-out {kind}.")
+    if report.objection:
+        lines.append(f"Without --max-error this would be refused: {report.objection}.")
     if inputs := report.inputs:
         counts = [
             f"{count:,} {kind}" for count, kind in ((inputs.real, "real"), (inputs.synthetic, "synthetic")) if count

@@ -75,9 +75,9 @@ class Reference:
         self.magnitude[tap.name] = float(squares)
         self.variation[tap.name] = variation if variation > 1e-10 * squares else 0.0
 
-    def distance(self, net: Net, taps: Sequence[Tap] | None = None, relative_to_size: bool = False) -> Distance:
+    def distance(self, net: Net, relative_to_size: bool = False) -> Distance:
         """Outputs that do not vary are left out. With `relative_to_size` they count, against their magnitude."""
-        taps = self.taps if taps is None else taps
+        taps = self.taps
         squares = dict.fromkeys((tap.name for tap in taps), 0.0)
         tops: dict[str, list[Array]] = {}
         for expected, values in zip(self._outputs, self._run(net)):
@@ -90,10 +90,10 @@ class Reference:
                 with np.errstate(all="ignore"):
                     difference = np.where(np.isfinite(y), y - estimate, 0) * (1 if mask is None else mask)
                     squares[tap.name] += float(np.square(difference, dtype=float).sum())
-                if tap.classes is not None:
-                    tops.setdefault(tap.name, []).append(
-                        np.stack([x.argmax(tap.classes).ravel() for x in (y, estimate)])
-                    )
+                if (axis := -1 if tap.vocabulary else tap.classes) is not None:
+                    pair = np.stack([x.argmax(axis, keepdims=True) for x in (y, estimate)])
+                    real = np.broadcast_to(True if mask is None else mask > 0, pair.shape[1:])
+                    tops.setdefault(tap.name, []).append(pair[:, real])
         scale = self.magnitude if relative_to_size else self.variation
         errors = {
             name: float(np.nan_to_num(np.sqrt(total / scale[name]), nan=np.inf, posinf=np.inf))

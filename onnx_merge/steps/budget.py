@@ -17,6 +17,7 @@ STEP_SECONDS_PER = {"node": 8e-5, "parameter": 7e-9, "mac": 1.3e-10, "element": 
 SPARE_SECONDS = 2.2  # what loading, ranking and refitting leave of the 6 s
 SPARE_PER_SINGLE_RUN = 2.5e-4
 MOST_SYNTHETIC = 20_000
+MOST_STEERED = 128
 MOST_PROBES = 512
 PROBE_SECONDS = 0.03
 
@@ -32,6 +33,11 @@ def samples(job: Job) -> int:
     rate, params = 1 / forward_seconds(job), job.costs["params"]
     least = np.clip(6 * rate, np.clip(30 * rate, 32, 256), 1024)
     return int(max(least, min(rate, params(params.full) / 4, MOST_SYNTHETIC)))
+
+
+def steered(count: int) -> int:
+    """How many of `count` synthetic samples are steered towards a class."""
+    return min(count // 4, MOST_STEERED)
 
 
 def probes(job: Job, count: int) -> int:

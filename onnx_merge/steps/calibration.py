@@ -17,6 +17,8 @@ from .synthesis import Synthesiser
 MOST_HELD_OUT = 1000
 HELD_OUT_BYTES = 2**29
 LEAST_HELD_OUT = 128
+LEAST_SYNTHETIC_HELD_OUT = 24
+ENOUGH_REAL = 300
 LOSSLESS_SAMPLES = 8
 PAPER_SAMPLES = 10_000
 
@@ -66,17 +68,14 @@ def _for_lossless(job: Job, real: Samples | None) -> Calibration:
 
 
 def _from_nothing(job: Job) -> Calibration:
-    options, maker = job.options, Synthesiser(job)
+    options, maker, affordable = job.options, Synthesiser(job), budget.samples(job)
     maker.infer_levels()
-    count = options.samples or budget.samples(job)
-    held_out = maker.draw(
-        int(np.clip(budget.samples(job) // 8, min(32, _most_held_out(job)), _most_held_out(job))),
-        "checking",
-        checking=True,
-    )
+    count, most = options.samples or affordable, _most_held_out(job)
+    held_out = maker.draw(min(max(affordable // 8, LEAST_SYNTHETIC_HELD_OUT), most), "checking", checking=True)
+    held_out = maker.steered(held_out, min(len(held_out), budget.MOST_STEERED), "checking") or held_out
     fitting = Samples([])
     if options.method == "auto":
-        fitting = maker.draw(count, "fitting")
+        fitting = _with_steered(job, maker, Samples([]), maker.draw(count, "fitting"))
     elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
         fitting = maker.white(options.samples or min(PAPER_SAMPLES, 2 * count))
     return Calibration(fitting, held_out, _reference(job, held_out), 0, 0, maker.guesses)
@@ -84,14 +83,22 @@ def _from_nothing(job: Job) -> Calibration:
 
 def _from_real(job: Job, real: Samples) -> Calibration:
     """`auto` tops few samples up with variations. Those of a held-out sample are held out too."""
-    count, maker = len(real), Synthesiser(job)
+    count, maker, affordable = len(real), Synthesiser(job), budget.samples(job)
     held = min(_most_held_out(job), max(count // 10, min(count // 4, 32)))
     held_out, fitting = real[:held], real[held:]
-    affordable = budget.samples(job)
     if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8, _most_held_out(job))):
         held_out += maker.around(held_out or real, least - held, count, "checking")
     if job.options.method == "auto" and count < affordable:
         extra = affordable - count if count < 1000 else min(affordable - count, 2 * count)
-        fitting += maker.around(fitting, extra, count, "fitting")
-        fitting = fitting[job.rng("order").permutation(len(fitting))]
+        fitting = _with_steered(job, maker, fitting, maker.around(fitting, extra, count, "fitting"))
     return Calibration(fitting, held_out, _reference(job, held_out), count, held)
+
+
+def _with_steered(job: Job, maker: Synthesiser, real: Samples, made: Samples) -> Samples:
+    """All the samples in random order. Unless the real ones are many, some of the others are steered."""
+    count = budget.steered(len(made)) if len(real) < ENOUGH_REAL else 0
+    if steered := maker.steered(made, count, "fitting"):
+        made = steered + made[count:]
+    elif not real:
+        return made
+    return (real + made)[job.rng("order").permutation(len(real) + len(made))]

@@ -10,9 +10,9 @@ from ..arrays import Array
 from ..data.samples import Samples
 from ..graph.export import export
 from ..graph.surroundings import Surroundings
-from ..methods import allocate, windows
+from ..methods import windows
 from ..model.load import Loaded
-from ..report.model import GroupReport, Inputs, Point, Report, Size
+from ..report.model import GroupReport, Inputs, Report, Size
 from ..runtime.stages import Stages
 from .calibration import Calibration
 from .job import Job, Narrowed
@@ -20,7 +20,6 @@ from .rows import token_weights
 from .targets import Target
 
 LAYER_ERROR_SAMPLES = 64
-CURVE_POINTS = 16
 
 
 def size(job: Job, widths: Array) -> Size:
@@ -114,15 +113,3 @@ def add_layer_errors(job: Job, report: Report, data: Calibration, result: Narrow
         errors[layer] = float(np.linalg.norm(y - estimate) / spread) if 0 < spread < np.inf else None
     for row in report.groups:
         row.error = errors[last[row.name]] if row.name in last else None
-
-
-def curve(job: Job, target: Target, data: Calibration) -> list[Point]:
-    """The predicted error from the lossless size down to the smallest, by even steps in the logarithm of the loss."""
-    menus, costs = target.menus(data), list(job.costs.values())
-    worst, points = allocate.loss_at(menus, target.smallest), []
-    for loss in [0, *np.geomspace(min(1e-4, worst / 1e3), min(worst, 1), CURVE_POINTS)] if worst else [0]:
-        widths = allocate.within_loss(menus, costs, loss)
-        params, macs = (cost(widths) / max(cost(cost.full), 1) for cost in costs)
-        point = Point(params, macs, allocate.loss_at(menus, widths) ** 0.5)
-        points += [point] if point not in points else []
-    return points

@@ -10,10 +10,12 @@ from .job import Job
 
 MAX_ERROR = 0.7
 # On synthetic inputs the limit runs between these: the fewer classes they reach, the less of the model they test.
-SYNTHETIC_ERRORS = (0.1, 0.35)
+SYNTHETIC_ERRORS = (0.1, 0.33)
 FULL_VARIETY = 0.75
 MIN_AGREEMENT = 0.75
 MIN_SYNTHETIC_AGREEMENT = 0.7  # noise often lies near a boundary between classes
+MIN_TOKEN_AGREEMENT = 0.55  # a language model's likeliest token is often one of several near ties
+BOTTLENECK = 24
 HARMLESS_ERROR = 0.1  # under this, top-1 changes only between near ties, or the output is no classification
 
 
@@ -28,12 +30,11 @@ def check_exact(job: Job, data: Calibration, net: Net) -> None:
         )
 
 
-def check_lossy(report: Report, max_error: float | None) -> None:
+def check_lossy(job: Job, report: Report) -> None:
     assert report.error is not None and report.inputs
-    if max_error is None:
-        cause = objection(report)
-    else:
-        cause = f"the error {report.error:.3g} is over --max-error {max_error:g}" if report.error > max_error else None
+    cause = report.objection = _objection(job, report)
+    if (limit := job.options.max_error) is not None:
+        cause = f"the error {report.error:.3g} is over --max-error {limit:g}" if report.error > limit else None
     if cause:
         more = "more real inputs" if report.inputs.real else "real inputs"
         raise GateError(
@@ -42,16 +43,26 @@ def check_lossy(report: Report, max_error: float | None) -> None:
         )
 
 
-def objection(report: Report) -> str | None:
+def _objection(job: Job, report: Report) -> str | None:
     """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
     assert report.error is not None and report.inputs
     kind, limit, least = "held-out inputs", MAX_ERROR, MIN_AGREEMENT
     if not report.inputs.real:
-        variety = FULL_VARIETY if report.variety is None else report.variety
-        kind, limit = "synthetic inputs", float(np.interp(variety, (0, FULL_VARIETY), SYNTHETIC_ERRORS))
-        least = MIN_SYNTHETIC_AGREEMENT
+        kind, limit, least = "synthetic inputs", _synthetic_limit(job, report), MIN_SYNTHETIC_AGREEMENT
+    if any(tap.vocabulary for tap in job.taps):
+        least = MIN_TOKEN_AGREEMENT
     if report.error > limit:
         return f"the error on {kind} is {report.error:.2f}, over the default limit of {limit:.2f}"
     if report.agreement is not None and report.agreement < least and report.error > HARMLESS_ERROR:
         return f"top-1 agreement on {kind} is {report.agreement:.1%}, under the default limit of {least:.0%}"
     return None
+
+
+def _synthetic_limit(job: Job, report: Report) -> float:
+    if report.variety is None or job.classes is None:
+        return SYNTHETIC_ERRORS[1]
+    full = min(FULL_VARIETY, 0.85 * (1 - 1 / job.classes))
+    limit = float(np.interp(report.variety, (0, full), SYNTHETIC_ERRORS))
+    cut = [g.width_after for g in report.groups if g.kind == "neurons" and g.width_after < g.width - g.dead]
+    # So few neurons pass on only the directions that the guessed inputs vary along, which the real ones may not.
+    return limit / 2 if cut and min(cut) < min(2 * job.classes, BOTTLENECK) else limit

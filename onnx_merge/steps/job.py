@@ -97,6 +97,12 @@ class Job:
             prod(shape[name]) for name in (*self.feeds[0], *net.producer) if name in shape and not net.constant(name)
         ]
 
+    @cached_property
+    def classes(self) -> int | None:
+        """Of the widest output that looks like class scores."""
+        shape = self.structure.seen.shape
+        return max((shape[tap.name][tap.classes] for tap in self.taps if tap.classes is not None), default=None)
+
     def batches(self, samples: Samples, most: int = LARGEST_BATCH, trim: bool = False) -> list[Batch]:
         """With `trim`, columns that hold only padding are not computed."""
         largest = 4 * max(self.elements)

@@ -38,8 +38,13 @@ def objectives(reference: Reference) -> dict[Tap, Objective]:
     }
 
 
+def probe_size(job: Job) -> int:
+    """How many samples the backward pass takes at once."""
+    return max(1, PROBE_BYTES // (4 * sum(job.elements))) if job.stacks else 1
+
+
 def probe_batches(job: Job, samples: Samples) -> list[Batch]:
-    return job.batches(samples, max(1, PROBE_BYTES // (4 * sum(job.elements))), trim=True)
+    return job.batches(samples, probe_size(job), trim=True)
 
 
 def tokens_to_weigh(job: Job, samples: Samples) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ..methods import windows
 from ..runtime.compare import Reference, centred
 from ..runtime.stages import Stages
 from .job import Job
+from .steering import steering
 
 # The ways in which images are usually fed, each with a penalty for being the rarer one.
 LEVELS = [
@@ -132,6 +134,16 @@ class Synthesiser:
                 count * len(alike) // len(real), partial(Variations(alike, self.sources, known).draw, rng)
             )
         return result
+
+    def steered(self, samples: Samples, count: int, purpose: str) -> Samples | None:
+        """The first `count` samples alone, steered towards the classes; None where that does not apply."""
+        if not count or len(samples.alike()) > 1:
+            return None
+        if (steer := steering(self.job, self._numbers, self.job.rng(f"steering {purpose}"))) is None:
+            return None
+        self.job.progress("Making inputs of every class", 0, 1)
+        rows = iter(range(count))
+        return self._in_chunks(count, lambda size: steer(samples[list(islice(rows, size))].stacked()))
 
     def _completed(self, feed: Feed, count: int, rng: np.random.Generator) -> Feed:
         """Add the inputs that have no source. Masks get lengths of their own."""

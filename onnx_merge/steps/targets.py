@@ -103,9 +103,9 @@ class Target:
         menus = self.menus(data)
         if self.job.options.searches:
             return self._search(data, menus)
-        return self._narrow(data, allocate.within_budget(menus, self.limits) if self.limits else self.smallest)
+        return self.narrow(data, allocate.within_budget(menus, self.limits) if self.limits else self.smallest)
 
-    def _narrow(self, data: Calibration, widths: Array) -> Narrowed:
+    def narrow(self, data: Calibration, widths: Array) -> Narrowed:
         job, options = self.job, self.job.options
         cuts: Mapping[Group, int] = {
             g: int(width) for g, width, live in zip(self.groups, widths, self.live) if width < live
@@ -124,7 +124,7 @@ class Target:
         for _ in range(SEARCH_TRIALS * (1 if self._auto else 2)):
             widths = allocate.within_loss(menus, costs, aim)
             if tuple(widths) not in tried:
-                trial = self._narrow(data, widths)
+                trial = self.narrow(data, widths)
                 tried[tuple(widths)] = data.distance(trial.net).error
                 best = trial if tried[tuple(widths)] <= limit else best
             if (error := tried[tuple(widths)]) <= limit and (error >= 0.93 * limit or (widths == self.smallest).all()):
