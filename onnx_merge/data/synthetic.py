@@ -87,9 +87,12 @@ class Numbers:
         factors = self._factors[checking]
         x = rng.standard_normal((count * prod(rest), len(factors)), np.float32) @ factors
         if leaning:
-            x[1::2] += rng.random((len(x) // 2, 1), np.float32) * self._lean
-            x[::2] = noise.one_sided(rng, x[::2])
-            x *= np.exp(rng.uniform(-0.4, 0.3, (len(x), 1))).astype(np.float32)  # the scale is a guess too
+            floored = noise.one_sided(rng, x[::3])
+            x += 1.2 * rng.random((len(x), 1), np.float32) * self._lean
+            x[::3] = floored
+            x *= np.exp(rng.uniform(-0.7, 0.4, (len(x), 1))).astype(np.float32)  # the scale is a guess too
+        if checking:
+            x[::2] = np.maximum(x[::2], 0) * 1.5  # real features are often skewed
         return np.moveaxis(x.reshape(count, *rest, -1), -1, axis + 1)
 
     def _to_input(self, value: Array) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 from ..arrays import Array
 
 TEMPERATURE = 0.7  # in standard deviations of the class scores
-CLASS_SHARE = 0.9
 
 
 def softmax(scores: Array, axis: int) -> Array:
@@ -22,6 +21,7 @@ class Objective:
     variation: float  # Σ (y − mean)² of one sample
     centred: int | None
     classes: int | None
+    class_share: float  # of the loss, for the leading classes
     temperature: float | None = None  # where the scores are known to be logits
 
     def _centre(self, g: Array) -> Array:
@@ -38,7 +38,7 @@ class Objective:
             tilted = np.sqrt(p) * rng.standard_normal(y.shape, np.float32)
             tilted -= p * tilted.sum(axis, keepdims=True)
             tilted *= np.sqrt(y.shape[axis] / max(float((p * (1 - p)).sum(axis).mean()), 0.02))
-            g = (1 - CLASS_SHARE) ** 0.5 * g + CLASS_SHARE**0.5 * tilted
+            g = (1 - self.class_share) ** 0.5 * g + self.class_share**0.5 * tilted
         return (self._centre(g) / self.variation**0.5).astype(np.float32)
 
     def gradient(self, estimate: Array, y: Array) -> Array:
@@ -46,5 +46,5 @@ class Objective:
         if (axis := self.classes) is not None:
             heat = self._temperature(y, axis)
             tilted = (softmax(estimate / heat, axis) - softmax(y / heat, axis)) * (heat * y.shape[axis])
-            g = (1 - CLASS_SHARE) * g + CLASS_SHARE * tilted
+            g = (1 - self.class_share) * g + self.class_share * tilted
         return (g / self.variation).astype(np.float32)

@@ -37,7 +37,7 @@ class Auto:
     def __init__(self, job: Job, net: Net, alive: Array, data: Calibration, widths: Mapping[Group, int | None]) -> None:
         """Ranks the groups in `widths`: for that width or, where it is None, for all."""
         self.job, self.net, self.alive, self.data = job, net, alive, data
-        self.goals = objectives(data.reference)
+        self.goals = objectives(data.reference, bool(data.real))
         weighed = tokens_to_weigh(job, data.fitting)  # then the backward pass sees the same batches
         self._batches = probe_batches(job, data.fitting) if weighed else job.batches(data.fitting, trim=True)
         self._goals = [tap.name for tap in job.taps] + [layer.output for layer in job.structure.layers.values()]

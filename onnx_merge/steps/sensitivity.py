@@ -25,14 +25,17 @@ from .rows import Emphasis, draw, token_weights
 PROBE_BYTES = 2**27  # all the values of one batch
 GRADIENT_ROWS = 4096
 DAMPING = 0.1
+CLASS_SHARE = 0.9
+SYNTHETIC_CLASS_SHARE = 0.3  # the classes that compete on noise are not those that compete in use
 LONG_SEQUENCE = 48  # real tokens
 
 
-def objectives(reference: Reference) -> dict[Tap, Objective]:
+def objectives(reference: Reference, real: bool) -> dict[Tap, Objective]:
     """One for each output that varies."""
+    share = CLASS_SHARE if real else SYNTHETIC_CLASS_SHARE
     variation = {tap: reference.variation[tap.name] / reference.samples for tap in reference.taps}
     return {
-        tap: Objective(size, -1, -1, 1.0) if tap.vocabulary else Objective(size, tap.centred, tap.classes)
+        tap: Objective(size, -1, -1, share, 1.0) if tap.vocabulary else Objective(size, tap.centred, tap.classes, share)
         for tap, size in variation.items()
         if size
     }
