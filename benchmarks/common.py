@@ -1,6 +1,7 @@
 """What the benchmarks share: labelled cases on disk, scoring, and tables.
 
 A case is a folder with `model.onnx`, `calibration.npz` (inputs by name) and `test.npz` (inputs, and `labels`).
+Float labels are the similarities of consecutive pairs of inputs.
 """
 
 import subprocess
@@ -15,6 +16,7 @@ from time import perf_counter
 import numpy as np
 import onnx
 import onnxruntime as ort
+from scipy.stats import spearmanr
 
 CACHE = Path.home() / ".cache" / "onnx-merge-benchmarks"
 CACHE.mkdir(parents=True, exist_ok=True)
@@ -53,9 +55,13 @@ class Case:
         return dict(np.load(self.folder / "test.npz"))
 
     def score(self, model: Model) -> float:
-        """Top-1, in percent."""
-        feed = {name: x for name, x in self._test.items() if name != "labels"}
-        return 100 * float((predictions(model, feed) == self._test["labels"]).mean())
+        """Top-1 in percent or, for pairs of sentences, 100 × the rank correlation of their mean tokens' cosines."""
+        feed = dict(self._test)
+        if (labels := feed.pop("labels")).dtype.kind != "f":
+            return 100 * float((predictions(model, feed) == labels).mean())
+        pooled = (np.concatenate(list(outputs(model, feed))) * feed["attention_mask"][..., None]).sum(1)
+        pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
+        return 100 * float(spearmanr((pooled[::2] * pooled[1::2]).sum(1), labels).statistic)
 
 
 def cases() -> list[Case]:

@@ -2,7 +2,7 @@
 
     python benchmarks/gate.py [CASE_FOLDER ...]
 
-A case may name its own targets in `sweep.json`, as a list of keywords for `compress`.
+A case may name its own runs in `sweep.json`: a list of keywords for `compress`, with `"data": true` for its real inputs.
 """
 
 import json
@@ -11,21 +11,19 @@ from common import cases, header, row
 
 from onnx_merge import compress
 
-DEFAULT = [{"retention": share} for share in (0.3, 0.1, 0.04, 0.015)]
+DEFAULT = [{"retention": share} for share in (0.6, 0.3, 0.08, 0.02)]
+DEFAULT += [{"retention": share, "data": True} for share in (0.1, 0.01)]
 
-header("Case", "Target", "Inputs", "Error", "Agreement", "Variety", "Original", "Score", "Verdict", "Wrong")
+header("Case", "Target", "Inputs", "Error", "Agreement", "Before", "After", "Verdict")
 for case in cases():
-    original, sweep = case.score(case.model), case.folder / "sweep.json"
-    for target in json.loads(sweep.read_text()) if sweep.exists() else DEFAULT:
-        for data in (
-            [None, case.calibration] if "data" not in target else [case.calibration if target["data"] else None]
-        ):
-            result = compress(case.model, **target | {"data": data}, max_error=float("inf"))
-            report, score = result.report, case.score(result.model)
-            refused = report.objection is not None
-            wrong = original - score < 2 if refused else score < 0.75 * original
-            label = " ".join(f"{name} {value}" for name, value in target.items() if name != "data")
-            row(
-                case.folder.name, label, "real" if data else "none", report.error, report.agreement, report.variety,
-                original, score, "refused" if refused else "written", "yes" if wrong else "",
-            )  # fmt: skip
+    name, original, sweep = case.folder.name, case.score(case.model), case.folder / "sweep.json"
+    for run in json.loads(sweep.read_text()) if sweep.exists() else DEFAULT:
+        result = compress(case.model, **run | {"data": case.calibration if "data" in run else None}, max_error=1e9)
+        report, score = result.report, case.score(result.model)
+        wrong = original - score < 2 if report.objection else score < 0.75 * original
+        verdict = ("refused" if report.objection else "written") + ", wrongly" * wrong
+        target = " ".join(f"--{key} {value}" for key, value in run.items() if key not in ("data", "samples"))
+        agreement = "" if report.agreement is None else f"{report.agreement:.0%}"
+        inputs = f"{report.inputs.real:,}" if report.inputs.real else "none"
+        row(name, f"`{target}`", inputs, report.error, agreement, f"{original:.1f}", f"{score:.1f}", verdict)
+        name = ""

@@ -27,7 +27,8 @@ def cluster(features: Array, count: int, parts: Array, seed: int, threads: int |
     for number, part in enumerate(names):
         with warnings.catch_warnings(), threadpool_limits(threads):
             warnings.simplefilter("ignore")  # fewer distinct points than clusters; mended below
-            found = KMeans(each, n_init=1, random_state=seed).fit_predict(_compressed(features[parts == part]))
+            points = _compressed(features[parts == part]).astype(float)  # seeding would convert them at every step
+            found = KMeans(each, n_init=1, random_state=seed).fit_predict(points)
         for empty in np.setdiff1d(np.arange(each), found):
             found[np.flatnonzero(found == np.bincount(found).argmax())[-1]] = empty
         labels[parts == part] = number * each + found

@@ -37,7 +37,7 @@ class Auto:
     def __init__(self, job: Job, net: Net, alive: Array, data: Calibration, widths: Mapping[Group, int | None]) -> None:
         """Ranks the groups in `widths`: for that width or, where it is None, for all."""
         self.job, self.net, self.alive, self.data = job, net, alive, data
-        self.goals = objectives(data.reference, bool(data.real))
+        self.goals = objectives(data.reference, real=not data.guesses)
         weighed = tokens_to_weigh(job, data.fitting)  # then the backward pass sees the same batches
         self._batches = probe_batches(job, data.fitting) if weighed else job.batches(data.fitting, trim=True)
         self._goals = [tap.name for tap in job.taps] + [layer.output for layer in job.structure.layers.values()]
@@ -57,7 +57,7 @@ class Auto:
 
     def narrow(self, widths: Mapping[Group, int]) -> Narrowed:
         teacher, total = self._teacher(), len(self.data.fitting)
-        given = self.data.real - self.data.real_held_out if self.data.real else total
+        given = total if self.data.guesses else self.data.real - self.data.real_held_out
         seconds = budget.refining_seconds(self.job, given, total - given, bool(self._held))
         best = self._refitted(teacher, self.alive, _survivors(self.survey, self.alive, widths))
         if not self.data.real and self._error(best) > RIVALS_FROM_ERROR:

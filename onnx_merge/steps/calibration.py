@@ -19,6 +19,9 @@ HELD_OUT_BYTES = 2**29
 LEAST_HELD_OUT = 128
 LEAST_SYNTHETIC_HELD_OUT = 24
 ENOUGH_REAL = 300
+# Variations of very few rows vary too little. They are joined by the inputs of a run without data: this share up to
+# the first count, and none from the second.
+GUESSED_SHARE, GUESSED_UNTIL = 0.45, (64, 256)
 LOSSLESS_SAMPLES = 8
 PAPER_SAMPLES = 10_000
 
@@ -30,7 +33,7 @@ class Calibration:
     reference: Reference
     real: int  # how many of all the samples are the user's
     real_held_out: int
-    guesses: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)  # empty unless inputs were inferred from the model
     _measured: WeakKeyDictionary[Net, Distance] = field(default_factory=WeakKeyDictionary)
 
     def distance(self, net: Net) -> Distance:
@@ -85,13 +88,18 @@ def _from_real(job: Job, real: Samples) -> Calibration:
     """`auto` tops few samples up with variations. Those of a held-out sample are held out too."""
     count, maker, affordable = len(real), Synthesiser(job), budget.samples(job)
     held = min(_most_held_out(job), max(count // 10, min(count // 4, 32)))
-    held_out, fitting = real[:held], real[held:]
+    held_out, fitting, guesses = real[:held], real[held:], []
     if count < affordable and held < (least := min(LEAST_HELD_OUT, affordable // 8, _most_held_out(job))):
         held_out += maker.around(held_out or real, least - held, count, "checking")
     if job.options.method == "auto" and count < affordable:
         extra = affordable - count if count < 1000 else min(affordable - count, 2 * count)
-        fitting = _with_steered(job, maker, fitting, maker.around(fitting, extra, count, "fitting"))
-    return Calibration(fitting, held_out, _reference(job, held_out), count, held)
+        guessed = int(extra * np.interp(count, GUESSED_UNTIL, (GUESSED_SHARE, 0))) if maker.is_tabular else 0
+        made = maker.around(fitting, extra - guessed, count, "fitting")
+        if guessed:
+            maker.infer_levels()
+            made, guesses = made + maker.draw(guessed, "guessed"), maker.guesses
+        fitting = _with_steered(job, maker, fitting, made)
+    return Calibration(fitting, held_out, _reference(job, held_out), count, held, guesses)
 
 
 def _with_steered(job: Job, maker: Synthesiser, real: Samples, made: Samples) -> Samples:

@@ -42,6 +42,11 @@ class Synthesiser:
             self.sources[spec.name] = make(job.structure, spec, example.shape)
         self._numbers = [source for source in self.sources.values() if isinstance(source, Numbers)]
 
+    @property
+    def is_tabular(self) -> bool:
+        """Whether every input is a row of numbers: no image, and no tokens."""
+        return all(isinstance(source, Numbers) and not source.is_signal for source in self.sources.values())
+
     def infer_levels(self) -> None:
         for source in self._numbers:
             if level := source.known_level(self.job.rng("level")):
