@@ -2,7 +2,7 @@
 
     python benchmarks/gate.py [CASE_FOLDER ...]
 
-A case may name its own runs in `sweep.json`: a list of keywords for `compress`, with `"data": true` for its real inputs.
+A case may list its own runs in `sweep.json`, as keywords for `compress`, with `"data": true` for its real inputs.
 """
 
 import json

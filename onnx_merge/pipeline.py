@@ -63,7 +63,7 @@ def compress(source: ModelSource, options: Options, progress: Progress) -> Outco
     if report.lossless:
         gate.check_exact(job, data, result.net)
     else:
-        gate.check_lossy(job, report)
+        gate.check_lossy(job, data, report)
     describe.add_layer_errors(job, report, data, result)
     del data, target
     verified = verify(job, loaded, result.net)

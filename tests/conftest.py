@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from helpers import SAMPLES, run
 
-from onnx_merge.steps import auto
+from onnx_merge.steps import budget
 
 
 @pytest.fixture(autouse=True)
 def brief_refinement(monkeypatch):
-    monkeypatch.setattr(auto, "SPARE_SECONDS", 0.4)
+    monkeypatch.setattr(budget, "SPARE_SECONDS", 0.4)
 
 
 @pytest.fixture(scope="session")

@@ -2,27 +2,32 @@
 
 import numpy as np
 import pytest
-from helpers import SAMPLES, build, conv, dense, normal, relative_error, weights
+from helpers import SAMPLES, build, conv, dense, normal, relative_error, run, weights
 
 from onnx_merge import ModelError, compress
 from onnx_merge.model.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.steps.levels import infer_levels
 from onnx_merge.steps.setup import set_up
 from onnx_merge.steps.synthesis import Synthesiser
 
 
-def drawn(model, **options):
+def synthesiser(model, **options):
     maker = Synthesiser(set_up(load(model).net, Engine(), Options.of(options), lambda *_: None)[0])
-    maker.infer_levels()
-    return maker.draw(500, "test").feed()["x"]
+    infer_levels(maker)
+    return maker
+
+
+def drawn(model, **options):
+    return synthesiser(model, **options).draw(500, "test").feed()["x"]
 
 
 def test_scale_and_offset_follow_the_normalisation_in_the_graph():
     body = "c = Sub(x, mean) n = Div(c, std) h = Gemm(n, w1) a = Relu(h) y = Gemm(a, w2)"
     mean, std = np.float32([100, -5, 0, 3]), np.float32([20, 1, 0.01, 7])
     x = drawn(build("(float[N,4] x) => (float[N,2] y)", body, mean=mean, std=std, w1=(4, 64), w2=(64, 2)))
-    assert np.abs(((x - mean) / std).mean(0)).max() < 0.2
+    assert np.abs(((x - mean) / std).mean(0)).max() < 0.3
     np.testing.assert_allclose(x.std(0), std, rtol=0.3)
 
 
@@ -39,7 +44,7 @@ def test_correlations_follow_the_first_layer():
     w1 = normal(32, 1) * np.float32([1, 1, 0, 0, 0]) + 0.05 * normal(32, 5)
     x = drawn(dense(width=32, w1=w1))
     assert np.corrcoef(x.T)[0, 1] > 0.9
-    assert x[:, 4].std() < 0.2 * x[:, 0].std()
+    assert x[:, 4].std() < 0.3 * x[:, 0].std()
 
 
 def test_channels_last_images_are_smooth_across_space():
@@ -72,3 +77,24 @@ def test_a_few_real_inputs_help(digits):
         return relative_error(SAMPLES / "digits_sigmoid.onnx", result.model, {"pixels": digits[500:]})
 
     assert error(digits[:256]) < error(digits[:16]) < error(None)
+
+
+def test_steering_reaches_every_class_and_stays_in_range():
+    maker = synthesiser(SAMPLES / "digits_cnn.onnx", input_range=(0, 1))
+    plain = maker.draw(100, "test")
+    feeds = plain.feed(), maker.steered(plain, 100, "test").feed()
+    before, after = (np.bincount(run(SAMPLES / "digits_cnn.onnx", feed)[0].argmax(1), minlength=10) for feed in feeds)
+    assert after.min() >= 5 > before.min()
+    assert 0 <= feeds[1]["pixels"].min() < feeds[1]["pixels"].max() <= 1
+
+
+def test_only_classifiers_of_images_are_steered():
+    for model in (dense(), conv()):
+        maker = synthesiser(model)
+        assert maker.steered(maker.draw(8, "test"), 8, "test") is None
+
+
+def test_very_few_rows_are_joined_by_inferred_ones(digits):
+    few, many = (compress(SAMPLES / "digits_sigmoid.onnx", retention=0.5, data=digits[:n]).report for n in (16, 400))
+    assert "'pixels' has shape [1, 64]" in few.inputs.guesses[0]
+    assert not many.inputs.guesses

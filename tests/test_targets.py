@@ -102,6 +102,18 @@ def test_the_gate_refuses_a_ruined_model(with_data, digits):
         compress(SIGMOID, retention=0.01, data=digits if with_data else None)
 
 
+def test_a_lifted_gate_still_states_its_objection(digits):
+    report = compress(SIGMOID, retention=0.01, data=digits, max_error=np.inf).report
+    assert "default limit" in report.objection
+    assert f"Without --max-error this would be refused: {report.objection}" in str(report)
+    assert compress(SIGMOID, retention=0.5, data=digits, max_error=np.inf).report.objection is None
+
+
+def test_without_data_a_bottleneck_halves_the_limit():
+    with pytest.raises(GateError, match=r"synthetic inputs is 0\.\d+, over the default limit of 0\.1\d"):
+        compress(SIGMOID, retention=0.03)
+
+
 def test_max_error_with_a_target_is_the_gate(digits):
     with pytest.raises(GateError, match=r"over --max-error 0\.001"):
         compress(SIGMOID, retention=0.1, data=digits, max_error=0.001)
@@ -123,6 +135,8 @@ def test_inspection_predicts_a_rising_curve(digits):
     curve = inspect(SIGMOID, predict=True, data=digits).curve
     assert (curve[0].params, curve[0].error) == (1, 0)
     assert [p.error for p in curve] == sorted(p.error for p in curve)
+    measured = compress(SIGMOID, params=1.001 * curve[-4].params, data=digits, max_error=np.inf).report.error
+    assert measured / 2 < curve[-4].error < 2 * measured
     assert [p.params for p in curve] == sorted((p.params for p in curve), reverse=True)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_equivalent, change, removed, run
+from helpers import assert_equivalent, assert_frozen, build, change, normal, removed, run
 from transformer import ATTENTION, FEED_FORWARD, block, sentences
 
 from onnx_merge import compress, inspect
@@ -79,3 +79,31 @@ def test_the_model_width_stays_and_counts_towards_the_smallest_size():
     report = inspect(block())
     assert [group.name for group in report.groups if group.left_alone] == ["wo", "w2"]
     assert report.smallest.params > 50 * 16
+
+
+def test_rotation_by_a_layers_own_angles_is_refused():
+    body = "q = MatMul(x, w1) a = MatMul(x, w2) r = RotaryEmbedding<num_heads=2>(q, a, a) y = MatMul(r, w3)"
+    model = build("(float[N,T,5] x) => (float[N,T,3] y)", body, opset=23, ir=11, w1=(5, 8), w2=(5, 2), w3=(8, 3))
+    assert_frozen(model, "w1", "are computed from a layer")
+
+
+def test_the_few_tokens_that_decide_the_answer_choose_the_neurons():
+    """Only tokens 30 and 31 reach the output. Neurons 0 to 3 fire there, and 4 to 7 fire harder everywhere else."""
+    deciding = np.isin(np.arange(64), (30, 31))[:, None]
+    body = "h = MatMul(x, w1) a = Relu(h) z = MatMul(a, w2) p = Mul(z, picked) y = ReduceSum<keepdims=0>(p, tokens)"
+    constants = {"w1": np.eye(8, dtype=np.float32), "w2": (8, 5), "picked": np.float32(deciding), "tokens": [1]}
+    model = build("(float[N,64,8] x) => (float[N,5] y)", body, **constants)
+    x = normal(1200, 64, 8) * np.float32(np.where(np.arange(8) < 4, deciding, 3 * ~deciding))
+    report = compress(model, retention=0.5, keep="w2", data=x).report
+    assert report.groups[0].kept == [0, 1, 2, 3]
+    assert report.error < 0.01
+
+
+def test_a_language_model_reports_agreement_on_its_next_tokens():
+    body = "e = Gather(table, input_ids) h = MatMul(e, w1) a = Tanh(h) y = MatMul(a, w2)"
+    signature = "(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,50] y)"
+    model = build(signature, body, table=normal(50, 16), w1=(16, 40), w2=(40, 50))
+    result, feed = compress(model, retention=0.2, data=sentences(1000), max_error=np.inf), sentences(300, seed=1)
+    old, new = (run(m, feed)[0].argmax(2)[feed["attention_mask"] > 0] for m in (model, result.model))
+    assert result.report.agreement == pytest.approx((old == new).mean(), abs=0.07)
+    assert result.report.agreement < 0.9

@@ -1,12 +1,11 @@
 """Fits the arrays that people have to the inputs that the model declares, where only one reading is possible."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from math import prod
 
 import numpy as np
 
-from ..arrays import Array, Feed
+from ..arrays import Array, Feed, Lazy
 from ..errors import DataError
 from . import tokens
 from .inputs import Input
@@ -15,19 +14,7 @@ from .samples import Block
 MAX_SAMPLE_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class Source:
-    """An array that is opened anew for each read, so that a memory map does not stay resident."""
-
-    shape: tuple[int, ...]
-    open: Callable[[], Array]
-
-    @classmethod
-    def of(cls, array: Array) -> "Source":
-        return cls(array.shape, lambda: array)
-
-
-def block(arrays: Mapping[str, Source], inputs: list[Input], origin: str, whole_feed: bool) -> Block:
+def block(arrays: Mapping[str, Lazy], inputs: list[Input], origin: str, whole_feed: bool) -> Block:
     """Samples from arrays that hold many along their first axis or, with `whole_feed`, one feed."""
     given = _by_input(arrays, inputs, origin)
     specs = [spec for spec in inputs if spec.name in given]
@@ -47,7 +34,7 @@ def block(arrays: Mapping[str, Source], inputs: list[Input], origin: str, whole_
 
     def read(rows: Array) -> Feed:
         feed = {
-            spec.name: _cast(_take(given[spec.name].open(), *layout[spec.name], rows), spec, origin) for spec in specs
+            spec.name: _cast(_take(given[spec.name].read(), *layout[spec.name], rows), spec, origin) for spec in specs
         }
         if missing := [spec for spec in inputs if spec.name not in feed]:
             mask = tokens.real_tokens({name: x[:, 0] for name, x in feed.items() if x.ndim == 3})
@@ -62,7 +49,7 @@ def check_size(spec: Input, shape: tuple[int, ...]) -> None:
         raise DataError(f"one sample of '{spec.name}' with shape {list(shape)} is over the limit of 1 GiB")
 
 
-def _by_input(arrays: Mapping[str, Source], inputs: list[Input], origin: str) -> dict[str, Source]:
+def _by_input(arrays: Mapping[str, Lazy], inputs: list[Input], origin: str) -> dict[str, Lazy]:
     needed = tokens.primary(inputs)
     if len(arrays) == 1 == len(needed) and not any(spec.name in arrays for spec in inputs):
         return {needed[0].name: next(iter(arrays.values()))}
@@ -80,7 +67,7 @@ def _by_input(arrays: Mapping[str, Source], inputs: list[Input], origin: str) ->
     return {spec.name: arrays[spec.name] for spec in inputs if spec.name in arrays}
 
 
-def _is_batch(given: Mapping[str, Source], specs: list[Input]) -> bool:
+def _is_batch(given: Mapping[str, Lazy], specs: list[Input]) -> bool:
     """Whether a feed is several samples: every input leads with the same dynamic axis, and is not sequence-first."""
     shapes = [given[spec.name].shape for spec in specs]
     if not all(spec.dims[:1] == (None,) for spec in specs) or len({shape[0] for shape in shapes}) > 1:

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..arrays import Array, Shelf
+from ..arrays import Lazy, Shelf
 from ..errors import DataError, one_line
 from . import images
-from .fit import Source, block
+from .fit import block
 from .inputs import Input
 from .samples import Block, Samples
 from .table import read_table
@@ -51,27 +51,23 @@ def _is_nested_numbers(data: Any) -> bool:
     return isinstance(data, int | float)
 
 
-def _sources(feed: Any) -> dict[str, Source]:
+def _sources(feed: Any) -> dict[str, Lazy]:
     try:
         return {
-            name: Source.of(np.asarray(x)) for name, x in (feed.items() if isinstance(feed, Mapping) else [("", feed)])
+            name: Lazy.of(np.asarray(x)) for name, x in (feed.items() if isinstance(feed, Mapping) else [("", feed)])
         }
     except ValueError as error:
         raise DataError(f"a feed must be an array or a dict of arrays, without labels: {one_line(error)}") from error
 
 
-def _from_feeds(feeds: Iterable[tuple[str, dict[str, Source]]], inputs: list[Input], limit: int) -> Iterator[Block]:
+def _from_feeds(feeds: Iterable[tuple[str, dict[str, Lazy]]], inputs: list[Input], limit: int) -> Iterator[Block]:
     shelf, total = Shelf(FEED_BYTES_IN_MEMORY), 0
     for origin, feed in feeds:
         # Copies, since a loader may fill the same buffer for every feed.
-        held = {name: Source(x.shape, partial(_open, shelf.keep(np.array(x.open())))) for name, x in feed.items()}
+        held = {name: shelf.keep(np.array(x.read())) for name, x in feed.items()}
         yield (found := block(held, inputs, origin, whole_feed=True))
         if (total := total + found.count) >= limit:
             return
-
-
-def _open(held: Any) -> Array:
-    return held.read()
 
 
 def _from_path(
@@ -108,14 +104,14 @@ def _reading(path: Path) -> Iterator[None]:
         raise DataError(f"cannot read '{path}': {cause}") from error
 
 
-def _file(path: Path, inputs: list[Input]) -> dict[str, Source]:
+def _file(path: Path, inputs: list[Input]) -> dict[str, Lazy]:
     suffix = path.suffix.lower()
     with _reading(path):
         if path.is_dir():
             tensors = [onnx.load_tensor(f) for at in range(len(inputs)) if (f := path / f"input_{at}.pb").exists()]
             names = {spec.name for spec in inputs}
             return {
-                t.name if t.name in names else spec.name: Source.of(onnx.numpy_helper.to_array(t, str(path.absolute())))
+                t.name if t.name in names else spec.name: Lazy.of(onnx.numpy_helper.to_array(t, str(path.absolute())))
                 for t, spec in zip(tensors, inputs)
             }
         if suffix in (".csv", ".tsv", ".txt"):
@@ -124,8 +120,8 @@ def _file(path: Path, inputs: list[Input]) -> dict[str, Source]:
             path.stat()
             raise DataError(f"cannot read '{path}': --data takes a .npy, .npz or .csv file, or a folder")
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"": Source(loaded.shape, partial(np.load, path, mmap_mode="r"))}
+        if isinstance(loaded, np.ndarray):  # opened anew for each read, so that the memory map does not stay resident
+            return {"": Lazy(loaded.shape, loaded.dtype, partial(np.load, path, mmap_mode="r"))}
         with loaded:
             wanted = {spec.name for spec in inputs} & set(loaded.files)
-            return {name: Source.of(np.asarray(loaded[name])) for name in loaded.files if name in wanted or not wanted}
+            return {name: Lazy.of(np.asarray(loaded[name])) for name in loaded.files if name in wanted or not wanted}

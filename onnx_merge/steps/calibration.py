@@ -12,6 +12,7 @@ from ..graph.net import Net
 from ..runtime.compare import Distance, Reference
 from . import budget
 from .job import Job
+from .levels import infer_levels
 from .synthesis import Synthesiser
 
 MOST_HELD_OUT = 1000
@@ -34,6 +35,7 @@ class Calibration:
     real: int  # how many of all the samples are the user's
     real_held_out: int
     guesses: list[str] = field(default_factory=list)  # empty unless inputs were inferred from the model
+    steered: bool = False  # whether the held-out samples are
     _measured: WeakKeyDictionary[Net, Distance] = field(default_factory=WeakKeyDictionary)
 
     def distance(self, net: Net) -> Distance:
@@ -72,16 +74,16 @@ def _for_lossless(job: Job, real: Samples | None) -> Calibration:
 
 def _from_nothing(job: Job) -> Calibration:
     options, maker, affordable = job.options, Synthesiser(job), budget.samples(job)
-    maker.infer_levels()
+    infer_levels(maker)
     count, most = options.samples or affordable, _most_held_out(job)
     held_out = maker.draw(min(max(affordable // 8, LEAST_SYNTHETIC_HELD_OUT), most), "checking", checking=True)
-    held_out = maker.steered(held_out, min(len(held_out), budget.MOST_STEERED), "checking") or held_out
-    fitting = Samples([])
+    steered = maker.steered(held_out, min(len(held_out), budget.MOST_STEERED), "checking")
+    held_out, fitting = steered or held_out, Samples([])
     if options.method == "auto":
         fitting = _with_steered(job, maker, Samples([]), maker.draw(count, "fitting"))
     elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
         fitting = maker.white(options.samples or min(PAPER_SAMPLES, 2 * count))
-    return Calibration(fitting, held_out, _reference(job, held_out), 0, 0, maker.guesses)
+    return Calibration(fitting, held_out, _reference(job, held_out), 0, 0, maker.guesses, bool(steered))
 
 
 def _from_real(job: Job, real: Samples) -> Calibration:
@@ -96,7 +98,7 @@ def _from_real(job: Job, real: Samples) -> Calibration:
         guessed = int(extra * np.interp(count, GUESSED_UNTIL, (GUESSED_SHARE, 0))) if maker.is_tabular else 0
         made = maker.around(fitting, extra - guessed, count, "fitting")
         if guessed:
-            maker.infer_levels()
+            infer_levels(maker)
             made, guesses = made + maker.draw(guessed, "guessed"), maker.guesses
         fitting = _with_steered(job, maker, fitting, made)
     return Calibration(fitting, held_out, _reference(job, held_out), count, held, guesses)

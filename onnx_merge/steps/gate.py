@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..errors import GateError, ModelError
+from ..graph.entry import table_size
 from ..graph.net import Net
 from ..report.model import Report
 from .calibration import Calibration
@@ -14,6 +15,7 @@ SYNTHETIC_ERRORS = (0.1, 0.33)
 FULL_VARIETY = 0.75
 MIN_AGREEMENT = 0.75
 MIN_SYNTHETIC_AGREEMENT = 0.7  # noise often lies near a boundary between classes
+MAX_STEERED_ERROR, MIN_STEERED_AGREEMENT = 0.28, 0.8  # steered inputs lie far from any such boundary
 MIN_TOKEN_AGREEMENT = 0.55  # a language model's likeliest token is often one of several near ties
 BOTTLENECK = 24
 HARMLESS_ERROR = 0.1  # under this, top-1 changes only between near ties, or the output is no classification
@@ -30,9 +32,9 @@ def check_exact(job: Job, data: Calibration, net: Net) -> None:
         )
 
 
-def check_lossy(job: Job, report: Report) -> None:
+def check_lossy(job: Job, data: Calibration, report: Report) -> None:
     assert report.error is not None and report.inputs
-    cause = report.objection = _objection(job, report)
+    cause = report.objection = _objection(job, data, report)
     if (limit := job.options.max_error) is not None:
         cause = f"the error {report.error:.3g} is over --max-error {limit:g}" if report.error > limit else None
     if cause:
@@ -43,12 +45,14 @@ def check_lossy(job: Job, report: Report) -> None:
         )
 
 
-def _objection(job: Job, report: Report) -> str | None:
+def _objection(job: Job, data: Calibration, report: Report) -> str | None:
     """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
     assert report.error is not None and report.inputs
     kind, limit, least = "held-out inputs", MAX_ERROR, MIN_AGREEMENT
     if not report.inputs.real:
         kind, limit, least = "synthetic inputs", _synthetic_limit(job, report), MIN_SYNTHETIC_AGREEMENT
+    if data.steered:
+        limit, least = min(limit, MAX_STEERED_ERROR), MIN_STEERED_AGREEMENT
     if any(tap.vocabulary for tap in job.taps):
         least = MIN_TOKEN_AGREEMENT
     if report.error > limit:
@@ -59,7 +63,8 @@ def _objection(job: Job, report: Report) -> str | None:
 
 
 def _synthetic_limit(job: Job, report: Report) -> float:
-    if report.variety is None or job.classes is None:
+    """Tighter for a classifier whose inputs' scale and correlations are guesses, which those of token ids are not."""
+    if report.variety is None or job.classes is None or any(table_size(job.structure, x.name) for x in job.inputs):
         return SYNTHETIC_ERRORS[1]
     full = min(FULL_VARIETY, 0.85 * (1 - 1 / job.classes))
     limit = float(np.interp(report.variety, (0, full), SYNTHETIC_ERRORS))

@@ -57,8 +57,10 @@ def tokens_to_weigh(job: Job, samples: Samples) -> float:
     """
     shape, layers = job.structure.seen.shape, job.structure.layers.values()
     lengths = [prod(shape[x.output]) // x.units for x in layers if x.affine and not x.kernel.window.size]
-    length, mask = max(lengths, default=0), real_tokens(samples.alike()[0][:64].feed() if job.stacks else job.feeds[0])
-    length = length if mask is None else float(mask.sum(1).mean())
+    length: float = max(lengths, default=0)
+    if real_tokens(job.feeds[0]) is not None:
+        masks = [real_tokens(batch.read()) for batch in samples[:64].batches(1)]
+        length = sum(float(mask.sum(1).mean()) for mask in masks if mask is not None) / max(len(masks), 1)
     return length * (length >= LONG_SEQUENCE and all(len(shape[tap.name]) <= 2 for tap in job.taps))
 
 

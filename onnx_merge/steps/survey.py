@@ -10,15 +10,15 @@ from ..arrays import Array, Lazy, Shelf
 from ..data.samples import Batch, Samples
 from ..graph.groups import Group
 from ..graph.layers import Layer
-from ..graph.net import Net
 from ..graph.taps import Tap
-from ..methods import allocate, select, windows
+from ..methods import select, windows
 from ..methods.objective import Objective
 from ..methods.regress import Design, strength
 from ..runtime.stages import Stages
 from . import budget, sensitivity
 from .job import Job
-from .rows import Emphasis, Pile, Sampler, input_rows, sites, token_weights
+from .rows import Emphasis, Pile, Sampler, input_rows, sites
+from .scaling import scale_losses
 
 RIDGE = 1e-3
 ROWS_PER_COLUMN = 10
@@ -26,8 +26,6 @@ LEAST_ROWS = 6000
 WEIGHED_ROWS = 50_000
 LEAST_PROBES = 16
 FULL_COLUMNS = 1600  # past this, a Conv's moments are taken as (channels) ⊗ (taps)
-# Refitting later layers undoes part of a Conv's error: the logarithm of the loss falls by this for each, and in all.
-REPAIR_PER_LAYER, MOST_REPAIR = 0.15, 3.0
 
 
 @dataclass
@@ -82,7 +80,7 @@ def survey(
     count = budget.probes(job, len(samples))
     probes = sensitivity.probe_batches(job, samples[:count])
     if length := sensitivity.tokens_to_weigh(job, samples):
-        probes = teacher.batches[: int(WEIGHED_ROWS / length / teacher.batches[0].size) + 1]
+        probes = list(teacher.batches[: int(WEIGHED_ROWS / length / teacher.batches[0].size) + 1])
         count = max(count, min(len(samples) // 4, LEAST_PROBES))
     effects = sensitivity.measure(job, net, goals, probes, set(layers), bool(length))
     result.emphasis = {layer: effect.emphasis for layer, effect in effects.items()}
@@ -107,7 +105,7 @@ def survey(
                     trials.setdefault(c, {})[group] = shelf.keep(change[0]), change[1]
         consumers = {c: known for c, known in consumers.items() if any(c in group.columns for group in waiting)}
     if trials:
-        _calibrate(job, net, goals, samples[-count:], trials, result)
+        scale_losses(job, net, goals, samples[-count:], trials, result.rankings)
     return result
 
 
@@ -172,36 +170,3 @@ def _change(known: _Consumer, table: Array, removed: Array) -> tuple[Array, Arra
     full = np.zeros((len(table), table.shape[2], table.shape[1]), np.float32)
     full[:, :, known.live] = change.reshape(*full.shape[:2], -1)
     return full.reshape(len(table), -1), -change @ known.mean
-
-
-def _calibrate(
-    job: Job,
-    net: Net,
-    goals: Mapping[Tap, Objective],
-    samples: Samples,
-    trials: Mapping[Layer, Mapping[Group, tuple[Lazy, Array]]],
-    result: Survey,
-) -> None:
-    """Scale each curve to the measured effect of halving its group.
-
-    The curves treat positions as independent, but errors that agree across an image add up in its pooled output.
-    """
-    batches = sensitivity.probe_batches(job, samples)
-    moves = {group: [np.zeros(batch.size) for batch in batches] for found in trials.values() for group in found}
-    for number, layer, g, values in sensitivity.gradients(job, net, goals, batches, job.rng("calibration")):
-        if layer in trials:
-            x, at_output = input_rows(layer, values[layer.input], g.shape, None), windows.rows(g, layer.kernel.out_axis)
-            for group, (weights, bias) in trials[layer].items():
-                products = np.einsum("ij,ij->i", x.reshape(len(x), -1) @ weights.read().T + bias, at_output)
-                products *= token_weights(layer, g, values)
-                moves[group][number] += [part.sum() for part in np.array_split(products, batches[number].size)]
-    scales: dict[Group, float] = {}
-    for heads in (False, True):  # a head is no measure for a neighbouring group of neurons
-        alike = sorted((g for g in moves if (g.kind == "heads") == heads), key=lambda g: max(x.key for x in g.columns))
-        halved = [(loss := result.rankings[group].loss)[(len(loss) - 1) // 2] for group in alike]
-        scales |= zip(alike, allocate.scales(halved, [np.concatenate(moves[g]) for g in alike])) if alike else ()
-    keys = list(job.structure.layers)
-    for group, scale in scales.items():
-        later = len(keys) - 1 - keys.index(max(layer.key for layer in group.columns))
-        repaired = later * min(REPAIR_PER_LAYER, MOST_REPAIR / len(keys)) * (group.kind == "channels")
-        result.rankings[group].loss *= scale * np.exp(-repaired)
