@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from time import perf_counter
 
 import numpy as np
 import torch
@@ -51,16 +50,14 @@ def exported(name: str, kind: type, example: torch.Tensor, dynamo: bool) -> Path
 def compare(name: str, path: Path, target: dict[str, float], data: np.ndarray, score: Callable[[Model], float]) -> None:
     ((budget, share),), scores, out = target.items(), [score(path)], path.with_name("narrowed.onnx")
     for method in ("l2", "auto"):
-        start = perf_counter()
         result = compress(
             path, **target, method=method, data=data[: 16 if method == "l2" else None], max_error=float("inf")
         )
-        seconds = perf_counter() - start
         result.save(out)
         scores.append(score(out))
         print(result.report, file=sys.stderr)
-    header("Model", "Target", "Original", "l2", "auto", "Seconds for auto")
-    row(name, f"`--{budget} {share}`", *scores, round(seconds))
+    header("Model", "Target", "Original", "l2", "auto")
+    row(name, f"`--{budget} {share}`", *scores)
 
 
 def vit(calibration: str, test: str) -> None:

@@ -16,6 +16,7 @@ from ..arrays import Array
 FORWARD_SHARE = 0.35  # forward selection finds better small sets; backward, better large ones
 PANEL_COLUMNS = 64
 SMALL_BLOCK = 16
+LARGE_MATRIX = 1200
 
 
 @dataclass
@@ -72,8 +73,8 @@ class _State:
 
     def __init__(self, matrix: Array, rhs: Array, units: int) -> None:
         self.block, scale = len(matrix) // units, matrix.diagonal()[:, None] ** -0.5
-        # With a unit diagonal, the ridge keeps small panels well within single precision.
-        dtype = np.float32 if self.block <= SMALL_BLOCK else np.float64
+        # Single precision halves a long sweep. With a unit diagonal, the ridge keeps small panels well within it.
+        dtype = np.float32 if self.block <= SMALL_BLOCK and len(matrix) > LARGE_MATRIX else np.float64
         self.matrix = np.multiply(matrix * scale, scale.T, dtype=dtype, order="C")
         self.rhs = rhs * scale
         self.unit = float(np.abs(self.rhs).max(initial=0)) ** 2 or 1.0  # of the scores

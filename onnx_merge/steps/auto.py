@@ -19,6 +19,7 @@ from .repair import repair
 from .sensitivity import objectives, probe_batches, tokens_to_weigh
 from .survey import Survey, survey
 
+CLOSE_ERROR, CLOSE_DISAGREEMENT = 0.1, 0.02
 DETOUR_FROM_ERROR = 0.07
 RIVALS_FROM_ERROR = 0.3
 REFINED_OUTPUT = 2**14  # the original's outputs are kept for refinement, up to this many elements a sample
@@ -68,9 +69,12 @@ class Auto:
 
     def _refined(self, teacher: Stages, start: Narrowed, seconds: float) -> Narrowed:
         """A net that is close already gets fewer and smaller steps."""
-        error = self._error(start)
-        rate = refine.RATE * min(1.0, 6 * error)
-        refined = refine.refine(self.job, teacher, start, self.goals, seconds * min(1.0, error / 0.1) ** 2, rate)
+        error, agreement = self._error(start), self.data.distance(start.net).agreement
+        disagreement = 1 - agreement if agreement is not None and not self.data.guesses else 0
+        need = min(1.0, max(error / CLOSE_ERROR, disagreement / CLOSE_DISAGREEMENT))
+        refined = refine.refine(
+            self.job, teacher, start, self.goals, seconds * need**2, refine.RATE * min(1, 6 * error)
+        )
         return refined if refined and self._error(refined) < error else start
 
     def _by_way_of_wider(self, widths: Mapping[Group, int]) -> Narrowed | None:
