@@ -47,7 +47,7 @@ def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[
     for name, array in all_values(engine, net, feed):
         record(name, Lazy.of(array))
         if name in constant:
-            derived[name] = shelf.keep(array.copy())
+            derived[name] = shelf.keep(array)
     net.derived = derived
     for other in _other_sizes(inputs, feed):
         try:
