@@ -2,7 +2,7 @@
 
     python benchmarks/peer.py [CASE_FOLDER ...]
 
-onnxsim prunes to the retention, and `auto` then gets the multiply-accumulates that it left as a budget.
+onnxsim prunes to the retention, and `auto` then gets the fewest multiply-accumulates that it left as a budget.
 """
 
 from collections.abc import Iterator
@@ -37,10 +37,11 @@ def pruned(case: Case) -> Iterator[tuple[str, onnx.ModelProto, float]]:
 header("Case", "Original", "Method", "Share of the multiply-accumulates", "Top-1", "Seconds")
 for case in cases():
     name, original, full = case.folder.name, case.score(case.model), inspect(case.model).before.macs
+    least = 1.0
     for ranking, model, seconds in pruned(case):
-        share = inspect(model).before.macs / full
+        least = min(least, share := inspect(model).before.macs / full)
         row(name, original, f"onnxsim, {ranking}", f"{share:.3f}", case.score(model), f"{seconds:.1f}")
         name = original = ""
-    result = compress(case.model, macs=share, data=case.calibration, max_error=float("inf"))
+    result = compress(case.model, macs=least, data=case.calibration, max_error=float("inf"))
     report = result.report
     row("", "", "`auto`", f"{report.after.macs / full:.3f}", case.score(result.model), f"{report.seconds:.1f}")

@@ -107,3 +107,10 @@ def test_a_language_model_reports_agreement_on_its_next_tokens():
     old, new = (run(m, feed)[0].argmax(2)[feed["attention_mask"] > 0] for m in (model, result.model))
     assert result.report.agreement == pytest.approx((old == new).mean(), abs=0.07)
     assert result.report.agreement < 0.9
+
+
+def test_long_pooled_sequences_may_have_single_tokens_among_them():
+    body = "h = MatMul(x, w1) a = Relu(h) z = MatMul(a, w2) y = ReduceMean<keepdims=0>(z, tokens)"
+    model = build("(float[N,T,4] x) => (float[N,3] y)", body, w1=(4, 32), w2=(32, 3), tokens=[1])
+    feeds = [normal(count, length, 4) for count, length in ((300, 70), (30, 1), (300, 50))]
+    assert compress(model, retention=0.5, data=feeds).report.error < 0.2

@@ -46,7 +46,7 @@ def check_lossy(job: Job, data: Calibration, report: Report) -> None:
 
 
 def _objection(job: Job, data: Calibration, report: Report) -> str | None:
-    """Why the default gate refuses a result, if it does. `docs/targets.md` gives the evidence for the limits."""
+    """Why the default gate refuses a result, if it does. `docs/gate.md` gives the evidence for the limits."""
     assert report.error is not None and report.inputs
     kind, limit, least = "held-out inputs", MAX_ERROR, MIN_AGREEMENT
     if not report.inputs.real:

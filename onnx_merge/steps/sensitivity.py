@@ -129,7 +129,7 @@ def measure(
         if not layer.kernel.window.size and len(real) > size and len(real) % size == 0:
             effect.first += (first := energy[:: len(real) // size].sum())
             effect.others += (energy.sum() - first) * size / max(real.sum() - size, 1)
-        if by_row and len(real) > size:
+        if by_row and prod(job.structure.seen.shape[layer.output]) > layer.units:
             norms = np.sqrt(energy) + 1e-30
             effect.sizes.append((norms * (real.sum() / norms.sum()) + 1e-3).astype(np.float32))
         if layer in consumers and energy.any():
