@@ -13,6 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 
+import onnx_merge  # noqa: F401 (switches telemetry off, so it comes before onnxruntime)
+
+# isort: split
 import numpy as np
 import onnx
 import onnxruntime as ort

@@ -1,11 +1,19 @@
 """Make a trained ONNX model smaller and faster: no framework, no labels, no training run."""
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import DataError, GateError, ModelError, OnnxMergeError, OutputError, TargetError, UsageError
 
 if TYPE_CHECKING:
     from .api import Report, Result, compress, inspect
+
+# onnxruntime sends usage events, with the model's names, unless it finds this variable as it loads.
+if "ORT_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if loaded := sys.modules.get("onnxruntime"):
+        loaded.disable_telemetry_events()
 
 __all__ = [
     "DataError",

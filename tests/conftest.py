@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # as the command does; it must come before numpy
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # and this before onnxruntime
 
 import numpy as np
 import pytest
