@@ -1,5 +1,8 @@
 """Every failure that the library raises, with the command's exit code for it."""
 
+from collections.abc import Callable
+from typing import Any
+
 
 class OnnxMergeError(Exception):
     """The base of all failures. The message names the cause and, where there is one, the remedy."""
@@ -33,6 +36,27 @@ class TargetError(OnnxMergeError):
 
 class GateError(TargetError):
     """The narrowed model is too far from the original, or its distance could not be measured."""
+
+
+class CallerError(BaseException):
+    """Carries its cause, an exception of the caller's own code, past every handler to the library's entry."""
+
+
+def callers(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the caller's own code."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise CallerError from error
+
+
+def translated(error: Exception) -> OnnxMergeError:
+    """What to raise for an exception that nothing has handled."""
+    if isinstance(error, MemoryError):
+        return ModelError("out of memory; pass fewer --samples, or smaller inputs")
+    if isinstance(error, OSError) and error.filename:
+        return OutputError(f"cannot use '{error.filename}': {error.strerror}")
+    return OnnxMergeError(f"unexpected {type(error).__name__}: {one_line(error)}")
 
 
 def one_line(error: object, limit: int = 400) -> str:

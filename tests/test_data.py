@@ -165,6 +165,9 @@ def test_a_csv_reads_the_same_however_it_is_saved(tmp_path_factory, dialect, hea
         (b"1,2,3\n4,,6\n7,8,9\n", "line 2, column 2"),
         (b"1,n/a,3\n4,5,6\n7,8,9\n", "line 1, column 2: 'n/a'"),
         (b"1,2,3\n#DIV/0!,5,6\n7,8,9\n7,8,9\n", "line 2, column 1"),
+        (b"NA,NA,NA\n4,5,6\n7,8,9\n", "line 1, column 1: 'NA'"),
+        (b"a,b,c\n1,?,?\n4,5,6\n7,8,9\n7,8,9\n", "line 2, column 2"),
+        (b"1,,\n4,5,6\n7,8,9\n", "line 1 has 1 values"),
         (b"1,2,3\n4,nan,6\n", "line 2 holds NaN"),
         (b"1,2,3,0\n4,5,6,1\n", "4 columns, but the model takes 3"),
         (b"1,234;2;3\n4;5;6\n7;8;9\n", "decimals or thousands"),
@@ -194,6 +197,60 @@ def test_a_folder_of_images(tmp_path, channels_last):
     x = loaded(tmp_path, spec, scaling=images.Scaling([0.5], [0.5, 0.25, 0.1]))
     assert x.shape[1:] == spec.dims[1:]
     np.testing.assert_allclose(x[:, 0, 0] if channels_last else x[:, :, 0, 0], [[-1, -2, -5], [1, -2, -3]], atol=1e-6)
+
+
+def everything(data, *inputs, limit=1000):
+    """The samples, and their feed in the source's order."""
+    samples = read(data, list(inputs), limit, np.random.default_rng(0), images.Scaling())
+    return samples, samples[np.argsort(samples.numbers)].feed()
+
+
+def test_csv_columns_go_by_name(tmp_path):
+    inputs = Input("age", FLOAT, (None, 1)), Input("p", FLOAT, (None, 2))
+    (path := tmp_path / "x.csv").write_text("p_1,label,Age,p_0\n1,cat,2,3\n4,dog,5,6\n")
+    samples, feed = everything(path, *inputs)
+    assert {name: x.tolist() for name, x in feed.items()} == {"age": [[2], [5]], "p": [[3, 1], [6, 4]]}
+    assert samples.skipped == ["line 1 (a header)", "1 of the columns (the header names no input there)"]
+    path.write_text("u,v,age\n1,2,3\n4,5,6\n")
+    with pytest.raises(DataError, match="'age' out of the model's order"):
+        everything(path, *inputs)
+
+
+@pytest.mark.parametrize(("width", "scale"), [(4, 1), (12, 300)])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_header_of_wavelengths(tmp_path, width, scale, header):
+    x = scale * normal(30, width)
+    np.savetxt(tmp_path / "x.csv", np.r_[[400 + 2.5 * np.arange(width)], x] if header else x, delimiter=",")
+    samples, feed = everything(tmp_path / "x.csv", Input("x", FLOAT, (None, width)))
+    np.testing.assert_array_equal(feed["x"], x)
+    assert samples.skipped == ["line 1 (a header)"] * header
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_deep_images_keep_their_greys(tmp_path, channels):
+    grey = np.uint8([[0, 51], [102, 255]])
+    for name in ("a.pgm", "b.png", "c.tif"):
+        Image.fromarray(grey * np.uint16(257)).save(tmp_path / name)
+    Image.fromarray(grey / np.float32(255)).save(tmp_path / "d.tiff")
+    Image.fromarray(grey).save(tmp_path / "e.png")
+    x = everything(tmp_path, spec := Input("x", FLOAT, (None, channels, 2, 2)))[1]["x"]
+    np.testing.assert_allclose(x, np.broadcast_to(x[-1], x.shape), atol=1e-6)
+    np.testing.assert_allclose(x[0, 0], grey / 255, atol=1e-6)
+    Image.fromarray(np.float32(grey)).save(tmp_path / "d.tiff")
+    with pytest.raises(DataError, match=r"d\.tiff.* from 0 to 255"):
+        everything(tmp_path, spec)
+
+
+def test_an_image_folder_with_links_and_labels(tmp_path):
+    for name in ("photos/a.jfif", "elsewhere/b.png", "elsewhere/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (6, 4)).save(tmp_path / name)
+    (tmp_path / "photos/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "photos")
+    np.save(labels := tmp_path / "photos/labels.npy", np.arange(3))
+    samples, _ = everything(tmp_path / "photos", PICTURE, limit=2)
+    assert (len(samples), samples.found) == (2, 3)
+    assert samples.skipped == [f"'{labels}' (not among the folder's images)"]
 
 
 def test_data_that_the_graph_rejects():

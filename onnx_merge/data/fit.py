@@ -41,7 +41,9 @@ def block(arrays: Mapping[str, Lazy], inputs: list[Input], origin: str, whole_fe
             feed |= {spec.name: tokens.companion(spec, len(rows), length, mask) for spec in missing}
         return {spec.name: feed[spec.name] for spec in inputs}
 
-    return Block(count, {name: x.shape[1:] for name, x in read(np.zeros(1, int)).items()}, read)
+    return Block(
+        count, {name: x.shape[1:] for name, x in read(np.zeros(1, int)).items()}, read, origin if whole_feed else ""
+    )
 
 
 def check_size(spec: Input, shape: tuple[int, ...]) -> None:

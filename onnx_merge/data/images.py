@@ -10,7 +10,11 @@ from ..arrays import Array
 from ..errors import DataError, UsageError, one_line
 from .inputs import Input
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+SUFFIXES = {
+    *(".apng", ".avif", ".bmp", ".dib", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pfm", ".pgm"),
+    *(".pjpeg", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+}
+OVERSHOOT = 0.25  # resampling rings a little past black and white
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -20,11 +24,6 @@ class Scaling:
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
-
-
-def find(folder: Path) -> list[Path]:
-    files = (file for file in folder.rglob("*") if file.suffix.lower() in SUFFIXES)
-    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
 
 
 def load(file: Path, inputs: list[Input], scaling: Scaling) -> Array:
@@ -48,14 +47,29 @@ def load(file: Path, inputs: list[Input], scaling: Scaling) -> Array:
     try:
         with Image.open(file) as opened:
             picture = ImageOps.exif_transpose(opened)
-            if picture.mode.startswith("I;16"):
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             size = width or picture.width, height or picture.height
-            pixels = np.asarray(ImageOps.fit(picture.convert(MODES[channels]), size)).reshape(
-                size[1], size[0], channels
-            )
+            if picture.mode[0] in "IF":  # one deep channel, which `convert` would clip
+                grey = _grey(np.asarray(picture), picture.mode.startswith("I;16") or opened.format in ("PPM", "PNG"))
+                pixels = np.asarray(ImageOps.fit(Image.fromarray(grey), size)).clip(0, 255)
+                pixels = np.dstack([pixels] * min(channels, 3) + [np.full_like(pixels, 255)] * (channels == 4))
+            else:
+                pixels = np.atleast_3d(np.asarray(ImageOps.fit(picture.convert(MODES[channels]), size)))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise DataError(f"cannot read the image '{file}': {one_line(error)}") from error
     if spec.dtype.kind == "f":
         pixels = ((pixels / 255 - scaling.mean) / scaling.std).astype(np.float32)
+    else:
+        pixels = pixels.round().astype(np.uint8)
     return np.moveaxis(pixels[None], 3, axes[0])
+
+
+def _grey(values: Array, sixteen_bits: bool) -> Array:
+    """Floats from 0 to 255."""
+    if values.dtype.kind != "f" and sixteen_bits:
+        return np.float32(255 / 65535) * values.astype(np.float32)
+    if values.dtype.kind == "f" and values.min() >= -OVERSHOOT and values.max() <= 1 + OVERSHOOT:
+        return 255 * values
+    raise ValueError(
+        f"its {values.dtype} pixels run from {values.min():g} to {values.max():g}, so white is unknown; "
+        "save 8 or 16 bits, floats from 0 to 1, or the model's inputs as .npy"
+    )

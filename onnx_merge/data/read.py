@@ -1,12 +1,12 @@
 """Reads calibration inputs from files, folders and Python objects. Nothing is unpickled."""
 
+import itertools
 import os
-import re
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,34 +15,76 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..arrays import Lazy, Shelf
-from ..errors import DataError, one_line
-from . import images
+from ..arrays import Array, Lazy, Shelf
+from ..errors import CallerError, DataError, callers, one_line
+from . import folder, images, outliers
 from .fit import block
 from .inputs import Input
 from .samples import Block, Samples
 from .table import read_table
 
 FEED_BYTES_IN_MEMORY = 2**28
+MOST_NAMED = 5  # of the samples that are left out
 
 
 def read(data: Any, inputs: list[Input], limit: int, rng: np.random.Generator, pixels: images.Scaling) -> Samples:
     """At most `limit` samples in random order, all checked. An iterable is read only as far as the limit."""
-    if isinstance(data, str | os.PathLike):
-        blocks = list(_from_path(Path(data), inputs, limit, rng, pixels))
+    skipped: list[str] = []
+    blocks: list[Block | None]  # None for a file that the limit left unread, which counts as one sample
+    if isinstance(data, str | os.PathLike) and os.path.isdir(data):
+        blocks = _from_folder(Path(data), inputs, limit, rng, pixels, skipped)
+    elif isinstance(data, str | os.PathLike):
+        blocks = [block(_file(Path(data), inputs, skipped), inputs, f"'{Path(data)}'", whole_feed=False)]
     elif isinstance(data, Mapping) or hasattr(data, "__array__") or _is_nested_numbers(data):
         blocks = [block(_sources(data), inputs, "the data", whole_feed=False)]
-    elif hasattr(data, "get_next") or isinstance(data, Iterable):
-        feeds = iter(data.get_next, None) if hasattr(data, "get_next") else data
-        blocks = list(_from_feeds(((f"feed {n}", _sources(feed)) for n, feed in enumerate(feeds)), inputs, limit))
+    elif hasattr(data, "get_next") or (isinstance(data, Iterable) and not isinstance(data, bytes)):
+        feeds = _drawn(data) if hasattr(data, "get_next") else callers(iter, data)
+        blocks = list(_from_feeds(_numbered(feeds), inputs, limit))
     else:
         raise DataError(f"data must be a path, an array, a dict of arrays or an iterable of feeds, not {type(data)}")
     if not blocks:
         raise DataError("the data holds no samples; an iterator or a reader may have been used up")
-    ends = np.cumsum([found.count for found in blocks])
+    held = [found for found in blocks if found]
+    ends = np.cumsum([found.count for found in held])
     chosen = rng.choice(ends[-1], min(limit, ends[-1]), replace=False)
     owners = np.searchsorted(ends, chosen, side="right")
-    return Samples((blocks[at], int(row - ends[at]) + blocks[at].count) for at, row in zip(owners, chosen))
+    samples = Samples((held[at], int(row - ends[at]) + held[at].count) for at, row in zip(owners, chosen))
+    numbers = chosen + np.flatnonzero([found is not None for found in blocks])[owners] - owners
+    odd = _outliers(samples, numbers, inputs)
+    skipped += list(odd.values())[:MOST_NAMED] + [f"{len(odd) - MOST_NAMED:,} more such samples"] * (
+        len(odd) > MOST_NAMED
+    )
+    if not (kept := [at for at in range(len(samples)) if at not in odd]):
+        raise DataError(f"every sample holds a stray value, such as {next(iter(odd.values()))}; fill those in")
+    samples = samples[kept]
+    samples.found = int(ends[-1]) + len(blocks) - len(held)
+    samples.skipped, samples.numbers = skipped, numbers[kept].tolist()
+    return samples
+
+
+def _outliers(samples: Samples, numbers: Array, inputs: list[Input]) -> dict[int, str]:
+    """A phrase for each, in the source's order. Ids have no scale, and a mask may be -10000 on purpose."""
+    found = {}
+    for spec in inputs:
+        if spec.dtype.kind == "f" and "mask" not in spec.name.lower():
+            for at, cell in outliers.find(samples, spec.name).items():
+                owner, row = samples.items[at]
+                place = " of ".join([f"row {row + 1}"] * (owner.count > 1) + [owner.origin] * bool(owner.origin))
+                which = f" of '{spec.name}'" * (len(inputs) > 1)
+                found[at] = f"{place} ({cell}{which} is far outside the other rows)"
+    return dict(sorted(found.items(), key=lambda pair: numbers[pair[0]]))
+
+
+def _drawn(reader: Any) -> Iterator[Any]:
+    while (feed := reader.get_next()) is not None:  # `iter(f, None)` would compare an array with None
+        yield feed
+
+
+def _numbered(feeds: Iterator[Any]) -> Iterator[tuple[str, dict[str, Lazy]]]:
+    for number in itertools.count():
+        if (feed := callers(next, feeds, feeds)) is feeds:
+            return
+        yield f"feed {number}", _sources(feed)
 
 
 def _is_nested_numbers(data: Any) -> bool:
@@ -58,6 +100,8 @@ def _sources(feed: Any) -> dict[str, Lazy]:
         }
     except ValueError as error:
         raise DataError(f"a feed must be an array or a dict of arrays, without labels: {one_line(error)}") from error
+    except Exception as error:  # from the object's own `__array__` or `items`
+        raise CallerError from error
 
 
 def _from_feeds(feeds: Iterable[tuple[str, dict[str, Lazy]]], inputs: list[Input], limit: int) -> Iterator[Block]:
@@ -70,21 +114,26 @@ def _from_feeds(feeds: Iterable[tuple[str, dict[str, Lazy]]], inputs: list[Input
             return
 
 
-def _from_path(
-    path: Path, inputs: list[Input], limit: int, rng: np.random.Generator, pixels: images.Scaling
-) -> Iterator[Block]:
-    if not path.is_dir():
-        yield block(_file(path, inputs), inputs, f"'{path}'", whole_feed=False)
-        return
-    with _reading(path):
-        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    feeds = [e for e in entries if e.suffix.lower() in (".npy", ".npz") or re.fullmatch(r"test_data_set_\d+", e.name)]
-    files = feeds or images.find(path)
-    if not files:
+def _from_folder(
+    path: Path, inputs: list[Input], limit: int, rng: np.random.Generator, pixels: images.Scaling, skipped: list[str]
+) -> list[Block | None]:
+    feeds, pictures, others = folder.contents(path)
+    if pictures and not any(_fits(file, inputs) for file in feeds):  # they are labels, say
+        feeds, others = [], feeds + others
+    if not (files := feeds or pictures):
         raise DataError(f"the folder '{path}' holds no .npy or .npz files, test_data_set_N folders or images")
-    shuffled = (files[at] for at in rng.permutation(len(files)))
-    found = ((f"'{f}'", _file(f, inputs) if feeds else _sources(images.load(f, inputs, pixels))) for f in shuffled)
-    yield from _from_feeds(found, inputs, limit)
+    if others := others + pictures * bool(feeds):
+        more = f" and {len(others) - 1:,} more" * (len(others) > 1)
+        skipped.append(f"'{others[0]}'{more} (not among the folder's {'feeds' if feeds else 'images'})")
+    shuffled = [files[at] for at in rng.permutation(len(files))]
+    found = ((f"'{f}'", _file(f, inputs, []) if feeds else _sources(images.load(f, inputs, pixels))) for f in shuffled)
+    return list(map(dict(zip(shuffled, _from_feeds(found, inputs, limit))).get, files))
+
+
+def _fits(file: Path, inputs: list[Input]) -> bool:
+    with suppress(DataError):
+        return bool(block(_file(file, inputs, []), inputs, "", whole_feed=True))
+    return False
 
 
 @contextmanager
@@ -104,7 +153,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise DataError(f"cannot read '{path}': {cause}") from error
 
 
-def _file(path: Path, inputs: list[Input]) -> dict[str, Lazy]:
+def _file(path: Path, inputs: list[Input], skipped: list[str]) -> dict[str, Lazy]:
     suffix = path.suffix.lower()
     with _reading(path):
         if path.is_dir():
@@ -115,7 +164,7 @@ def _file(path: Path, inputs: list[Input]) -> dict[str, Lazy]:
                 for t, spec in zip(tensors, inputs)
             }
         if suffix in (".csv", ".tsv", ".txt"):
-            return _sources(read_table(path, inputs))
+            return _sources(read_table(path, inputs, skipped))
         if suffix not in (".npy", ".npz"):
             path.stat()
             raise DataError(f"cannot read '{path}': --data takes a .npy, .npz or .csv file, or a folder")

@@ -27,11 +27,16 @@ class Block:
     count: int
     shapes: dict[str, tuple[int, ...]]  # of the feed that one sample makes
     read: Callable[[Array], Feed]
+    origin: str = ""  # the file or feed, where the source has several
 
 
 class Samples:
     def __init__(self, items: Iterable[tuple[Block, int]]) -> None:
         self.items = list(items)
+        # About the source, as `read` sets them. A part or a sum of samples starts afresh.
+        self.found = len(self.items)  # how many samples it held, as far as it was read
+        self.skipped: list[str] = []  # what was left out, and why
+        self.numbers = list(range(self.found))  # each sample's position in it, from 0
 
     @classmethod
     def of(cls, blocks: Iterable[Block]) -> "Samples":

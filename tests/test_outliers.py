@@ -1,0 +1,70 @@
+"""Samples with a missing-value code are named and left out; ordinary ones never are."""
+
+import numpy as np
+import pytest
+
+from onnx_merge.data import images
+from onnx_merge.data.inputs import Input
+from onnx_merge.data.read import read
+
+N = 1000
+
+
+def samples(x, data=None):
+    spec = Input("x", np.dtype(np.float32) if x.dtype.kind == "f" else x.dtype, (None, *x.shape[1:]))
+    return read(x if data is None else data, [spec], N, np.random.default_rng(0), images.Scaling())
+
+
+def pixels(rng):
+    return rng.integers(1, 256, (N, 60)) * (rng.random((N, 60)) < np.geomspace(1e-3, 0.9, 60)) * 1.0
+
+
+ORDINARY = {
+    "normal": lambda rng: rng.normal(size=(N, 24)),
+    "pixels": pixels,
+    "dithered pixels": lambda rng: pixels(rng) + rng.random((N, 60)),
+    "one-hot": lambda rng: np.eye(24)[rng.geometric(0.3, N) % 24],
+    "scales": lambda rng: rng.normal(size=(N, 24)) * np.geomspace(1e-4, 1e6, 24),
+    "log-normal": lambda rng: rng.lognormal(0, np.linspace(0.5, 4, 24), (N, 24)),
+    "cauchy": lambda rng: rng.standard_cauchy((N, 24)),
+    "flag": lambda rng: np.c_[rng.normal(size=(N, 23)), 5000 * (rng.random(N) < 0.03)],
+    "rare amounts": lambda rng: np.c_[rng.normal(size=(N, 23)), rng.lognormal(9, 1, N) * (rng.random(N) < 0.003)],
+    "audio": lambda rng: rng.laplace(size=(60, 3000)) * np.where(rng.random((60, 1)) < 0.2, 3000, 1),
+    "token ids": lambda rng: rng.zipf(1.5, (N, 24)).clip(0, 50_000),
+}
+
+
+@pytest.mark.parametrize("count", [30, N])
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_ordinary_data_is_kept(kind, count):
+    found = samples(x := ORDINARY[kind](np.random.default_rng(0))[:count])
+    assert (len(found), found.found, found.skipped) == (len(x), len(x), [])
+
+
+@pytest.mark.parametrize("kind", ["normal", "pixels", "one-hot", "scales", "log-normal"])
+@pytest.mark.parametrize("code", [-9999, 1e20])
+@pytest.mark.parametrize("rows", [[137], range(137, N, 10)], ids=["once", "often"])
+def test_a_code_is_left_out(kind, code, rows):
+    x = ORDINARY[kind](np.random.default_rng(0))
+    x[rows, 2] = code
+    found = samples(x)
+    assert set(range(N)) - set(found.numbers) == set(rows)
+    np.testing.assert_array_equal(found.feed()["x"], np.float32(x[found.numbers]))
+    assert found.skipped[0] == f"row 138 ({code:g} in column 3 is far outside the other rows)"
+    assert (found.found, len(found.skipped)) == (N, min(len(rows), 6))
+
+
+def test_codes_all_over_a_table():
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random((N, 24)) < 0.03, -999, rng.normal(size=(N, 24)))
+    assert sorted(samples(x).numbers) == np.flatnonzero(x.min(1) > -999).tolist()
+
+
+def test_a_large_sample_is_named_by_its_file(tmp_path):
+    x = np.random.default_rng(0).random((20, 3, 32, 32))
+    x[7, 1, 2, 3] = -9999
+    for at, one in enumerate(x):
+        np.save(tmp_path / f"{at:02}.npy", one)
+    found = samples(x, tmp_path)
+    assert found.skipped == [f"'{tmp_path / '07.npy'}' (-9999 is far outside the other rows)"]
+    np.testing.assert_array_equal(found.feed()["x"], np.float32(x[found.numbers]))
