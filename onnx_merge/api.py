@@ -1,44 +1,54 @@
 """The library: `compress` and `inspect`."""
 
+import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from threadpoolctl import threadpool_limits
 
 from . import pipeline
-from .errors import ModelError, OutputError, UsageError
+from .data import folder
+from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, callers, translated
 from .model import save
 from .model.load import ModelSource
 from .options import Options, Progress
 from .report.model import Report
 
+T = TypeVar("T")
+
 
 class Result:
     """A validated model, and the report of how it was made."""
 
-    def __init__(self, outcome: pipeline.Outcome) -> None:
+    def __init__(self, outcome: pipeline.Outcome, data_files: list[Path]) -> None:
         self.report: Report = outcome.report
-        self._outcome = outcome
+        self._outcome, self._data_files = outcome, data_files
 
     @cached_property
     def model(self) -> onnx.ModelProto:
         """The model with all its weights in memory. `save` writes the model as validated, not edits made to this."""
-        return self._outcome.verified.parts.whole()
+        return _guarded(self._outcome.verified.parts.whole)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, and beside a large one its weights as `PATH.data`. A failure leaves `path` as it was."""
-        path, verified, protected = Path(path), self._outcome.verified, self._outcome.weight_files
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"save takes a path, not {type(path).__name__}")
+        _guarded(lambda: self._save(Path(path)))
+
+    def _save(self, path: Path) -> None:
+        save.check_apart(path, self._data_files)
+        verified, protected = self._outcome.verified, self._outcome.weight_files
         if path.resolve() in protected:
             raise OutputError(f"cannot write '{path}': it holds the input's weights")
         with save.staged(path) as file:
             if verified.content is None:
-                save.write_external(verified.parts, file, save.data_file_name(path, protected))
+                save.write_external(verified.parts, file, save.data_file_name(path, {*protected, *self._data_files}))
             else:
                 file.write_bytes(verified.content)
 
@@ -48,14 +58,14 @@ def compress(model: ModelSource, *, progress: Progress | None = None, **options:
 
     The keywords match the command's options: `retention`, `params`, `macs`, `max_error`, `data`, `samples`, `seed`,
     `input_shape`, `input_range`, `image_mean`, `image_std`, `method`, `cluster`, `sparsity`, `keep`, `layer`,
-    `round_to`, `provider` and `threads`; `gamma`, `epsilon` and `ridge` tune the methods. With no target, the
+    `round_to`, `task`, `provider` and `threads`; `gamma`, `epsilon` and `ridge` tune the methods. With no target, the
     reduction is lossless. `progress` is called with a task, the steps done and their total.
 
-    Raises a subclass of `OnnxMergeError`.
+    Raises an `OnnxMergeError`, or whatever `data` or `progress` raised.
     """
     checked = Options.of(options)
-    with _running(model, checked):
-        return Result(pipeline.compress(model, checked, progress or _silent))
+    outcome = _run(pipeline.compress, model, checked, progress)
+    return Result(outcome, _guarded(lambda: folder.files(checked.data)))
 
 
 def inspect(model: ModelSource, *, predict: bool = False, progress: Progress | None = None, **options: Any) -> Report:
@@ -63,23 +73,36 @@ def inspect(model: ModelSource, *, predict: bool = False, progress: Progress | N
     checked = Options.of(options)
     if checked.retention or checked.budgets or checked.max_error is not None or checked.method != "auto":
         raise UsageError("--inspect takes no target and no method")
-    with _running(model, checked):
-        return pipeline.inspect(model, checked, progress or _silent, predict)
+    if not isinstance(predict, bool | np.bool_):
+        raise UsageError(f"predict must be True or False, not {predict!r}")
+    return _run(partial(pipeline.inspect, predict=predict), model, checked, progress)
 
 
-def _silent(task: str, done: int, total: int) -> None:
-    pass
-
-
-@contextmanager
-def _running(model: object, options: Options) -> Iterator[None]:
+def _run(job: Callable[..., T], model: object, options: Options, progress: Progress | None) -> T:
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise ModelError(f"the model must be a path or an onnx.ModelProto, not {type(model).__name__}")
+    if progress is not None and not callable(progress):
+        raise UsageError(f"progress must be a function (task, done, total), not {progress!r}")
+
+    def work() -> T:
+        with threadpool_limits(options.threads):
+            return job(model, options, partial(callers, progress or (lambda *_: None)))
+
+    return _guarded(work)
+
+
+def _guarded(work: Callable[[], T]) -> T:
+    """Prints nothing, and raises only our errors or the caller's."""
     try:
-        # Overflow shows in the measured error and the final checks; numpy's warnings would only print.
-        with threadpool_limits(options.threads), np.errstate(all="ignore"):
-            yield
-    except OSError as error:
-        raise OutputError(f"cannot use a temporary file: {error.strerror}; TMPDIR names where they go") from error
-    except MemoryError as error:
-        raise ModelError("out of memory; pass fewer --samples, or smaller inputs") from error
+        # Overflow and ill conditioning show in the measured error and the final checks; warnings would only print.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return work()
+    except CallerError as carrier:
+        theirs = carrier.__cause__ or carrier
+    except OnnxMergeError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OutputError(f"cannot use a temporary file: {error.strerror}; TMPDIR names where they go") from error
+        raise translated(error) from error
+    raise theirs  # outside the handler, which would change its context

@@ -4,22 +4,37 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
-from .errors import OnnxMergeError
-from .options import CLUSTERINGS, METHODS, Options, Progress
+from .errors import OnnxMergeError, OutputError, UsageError, translated
+from .options import CLUSTERINGS, METHODS, TASKS, Options, Progress
 from .report.model import check_suffix
 from .report.words import printable
 
 FILE = click.Path(path_type=Path, readable=False)
 EPILOG = "Exit codes: 0 written; 1 unusable model or data; 2 usage; 3 target unreachable or gate failed."
+STOPPING = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}, epilog=EPILOG)
+class _Command(click.Command):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        """Every failure ends in one line and an exit code."""
+        try:
+            return super().main(*arguments, **keywords)
+        except Exception as error:
+            failure = error if isinstance(error, OnnxMergeError) else translated(error)
+            _say(sys.stdout, "")  # drops what a full stdout still holds
+            _say(sys.stderr, f"Error: {printable(str(failure))}\n")
+            sys.exit(failure.exit_code)
+
+
+@click.command(
+    cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}, epilog=EPILOG
+)
 @click.argument("source", metavar="IN.onnx", type=FILE)
 @click.argument("out", metavar="[OUT.onnx]", type=FILE, required=False)
 @click.option("--retention", type=float, metavar="R", help="Keep share R of the units of each hidden group.")
@@ -46,6 +61,12 @@ EPILOG = "Exit codes: 0 written; 1 unusable model or data; 2 usage; 3 target unr
 @click.option("--keep", multiple=True, metavar="GLOB", help="Leave the matching groups as they are.")
 @click.option("--layer", multiple=True, metavar="GLOB=R", help="Give the matching groups their own retention.")
 @click.option("--round-to", type=int, metavar="N", help="Make narrowed widths multiples of N.")
+@click.option(
+    "--task",
+    type=click.Choice(TASKS),
+    metavar="NAME",
+    help="What the outputs are, where the tool's own reading is wrong.",
+)
 @click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: CPU]")
 @click.option("--threads", type=int, metavar="N", help="Threads for onnxruntime and BLAS.  [default: all cores]")
 @click.option("--inspect", is_flag=True, help="List the groups and the smallest reachable size; write no model.")
@@ -64,53 +85,66 @@ def main(source: Path, out: Path | None, inspect: bool, report: Path | None, qui
         raise click.UsageError(
             "--inspect writes no model: leave out OUT.onnx" if inspect else "give OUT.onnx, or --inspect"
         )
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    for number in STOPPING:
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, _stop)
+    summary = _run(source, out, report, quiet, options)
+    if not quiet and not _say(sys.stdout, f"{summary}\n") and not (out or report):
+        raise OutputError("cannot write to standard output")
+
+
+def _say(stream: TextIO | None, text: str) -> bool:
+    """Whether the text was written. A broken stream is closed, or Python would fail on it again as it exits."""
+    if stream is None:
+        return False
     try:
-        summary = _run(source, out, report, quiet, options)
-    except OnnxMergeError as error:
-        click.echo(f"Error: {printable(str(error))}", err=True)
-        sys.exit(error.exit_code)
-    if not quiet:
-        encoding = sys.stdout.encoding
-        click.echo(str(summary).encode(encoding, "backslashreplace").decode(encoding))
+        encoding = stream.encoding or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except (OSError, ValueError):
+        with suppress(OSError):
+            stream.close()
+    return not stream.closed
 
 
 def _stop(number: int, frame: object) -> None:
     """Unwind, so that temporary files are removed. A second signal must not interrupt that."""
-    for other in (signal.SIGINT, signal.SIGTERM):
+    for other in STOPPING:
         signal.signal(other, signal.SIG_IGN)
-    click.echo("Stopped.", err=True)
+    _say(sys.stderr, "Stopped.\n")
     sys.exit(128 + number)
 
 
-def _run(source: Path, out: Path | None, page: Path | None, quiet: bool, options: dict[str, Any]) -> object:
+def _run(source: Path, out: Path | None, page: Path | None, quiet: bool, options: dict[str, Any]) -> str:
     Options.of(options)  # a usage error need not wait for the imports below
     html = page is not None and check_suffix(page) == ".html"
     if page and page.resolve() in (source.resolve(), out and out.resolve()):
-        raise click.UsageError("--report needs a file of its own")
+        raise UsageError("--report needs a file of its own")
     # numpy and scipy each bring an OpenBLAS, whose idle threads would spin for 2²⁶ cycles while the other works.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from . import api
-    from .model.save import check_writable, staged
+    from .data import folder
+    from .model.save import check_apart, check_writable, staged
 
     for path in filter(None, (out, page)):
+        check_apart(path, folder.files(options["data"]))
         check_writable(path)
     with _progress_bar(quiet) as progress:
         result = api.compress(source, progress=progress, **options) if out else None
         report = result.report if result else api.inspect(source, predict=html, progress=progress, **options)
+    summary = "" if quiet else str(report)
     with ExitStack() as stack:
         if page:  # written first and renamed last, so that a failure of either leaves both as they were
             stack.enter_context(staged(page)).write_bytes(report.render(page))
         if result and out:
             result.save(out)
-    return report
+    return summary
 
 
 @contextmanager
 def _progress_bar(quiet: bool) -> Iterator[Progress | None]:
     """On a terminal only: a log gets none."""
-    if quiet or not sys.stderr.isatty():
+    if quiet or not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     from rich.console import Console

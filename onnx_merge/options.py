@@ -1,7 +1,8 @@
 """The options of a run, checked once at the entry. The command and the library share them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from .errors import UsageError
 
 METHODS = ("auto", "m-av", "m-logit", "l1", "l2", "random")
 CLUSTERINGS = ("weight", "activation")
+TASKS = ("classification", "regression", "embedding", "detection", "segmentation", "language")
 MAX_SAMPLES = 1_000_000
 
 T = TypeVar("T")
@@ -35,6 +37,7 @@ class Options:
     keep: Sequence[str] = ()
     layer: Mapping[str, float] = field(default_factory=dict)
     round_to: int | None = None
+    task: str | None = None
     provider: str | None = None
     threads: int | None = None
     gamma: tuple[float, float, float] = (1.0, 1.0, 1.0)
@@ -80,16 +83,18 @@ class Options:
         return record
 
     def _normalise(self) -> None:
-        self.keep = [self.keep] if isinstance(self.keep, str) else list(self.keep)
+        self.keep = (
+            list(self.keep) if isinstance(self.keep, Iterable) and not isinstance(self.keep, str) else [self.keep]
+        )
         self.input_shape = _keyed(
-            self.input_shape, ":", "--input-shape", "NAME:1,3,224,224", lambda v: _numbers(v, int)
+            self.input_shape, ":", "--input-shape", "NAME:1,3,224,224", lambda v: _numbers(v, _whole)
         )
         self.input_range = _keyed(self.input_range, ":", "--input-range", "[NAME:]LO,HI", _pair)
         self.layer = _keyed(self.layer, "=", "--layer", "GLOB=R", float)
         for name in ("image_mean", "image_std", "gamma"):
             try:
                 setattr(self, name, _numbers(getattr(self, name), float))
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 raise UsageError(f"{_flag(name)} takes numbers, separated by commas") from None
 
     def _check(self) -> None:
@@ -106,16 +111,19 @@ class Options:
             ("threads", Integral, lambda v: 1 <= v <= 1024, "a whole number from 1 to 1024"),
             ("method", str, lambda v: v in METHODS, f"one of {', '.join(METHODS)}"),
             ("cluster", str, lambda v: v in CLUSTERINGS, " or ".join(CLUSTERINGS)),
+            ("task", str, lambda v: v in TASKS, f"one of {', '.join(TASKS)}"),
+            ("provider", str, lambda v: True, "a name"),
+            ("keep", list, lambda v: all(isinstance(x, str) for x in v), "a pattern or a list of patterns"),
             ("epsilon", Real, lambda v: 0 < v < 0.5, "between 0 and 0.5"),
             ("ridge", Real, lambda v: 0 <= v < math.inf, "0 or more"),
             ("gamma", tuple, lambda v: len(v) == 3 and all(0 <= x < math.inf for x in v), "three numbers, 0 or more"),
-            ("image_mean", tuple, lambda v: all(map(math.isfinite, v)), "finite"),
-            ("image_std", tuple, lambda v: all(0 < x < math.inf for x in v), "more than 0"),
+            ("image_mean", tuple, lambda v: v and all(map(math.isfinite, v)), "finite"),
+            ("image_std", tuple, lambda v: v and all(0 < x < math.inf for x in v), "more than 0"),
         ]
         plain: dict[type, Any] = {Integral: int, Real: float}  # numpy's scalars are no JSON
         for name, kind, holds, wanted in rules:
             if (value := getattr(self, name)) is not None:
-                if not isinstance(value, kind) or not holds(value):
+                if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
                     raise UsageError(f"{_flag(name)} must be {wanted}, not {value!r}")
                 setattr(self, name, plain.get(kind, kind)(value))
         if self.retention is not None and self.budgets:
@@ -133,9 +141,15 @@ def _flag(name: str) -> str:
 
 
 def _numbers(value: Any, kind: Callable[[Any], T]) -> tuple[T, ...]:
+    if isinstance(value, bytes | Mapping | Set):
+        raise TypeError("no sequence of numbers")
     return tuple(
         map(kind, value.split(",") if isinstance(value, str) else [value] if isinstance(value, Real) else value)
     )
+
+
+def _whole(value: Any) -> int:
+    return int(value) if isinstance(value, str) else operator.index(value)
 
 
 def _pair(value: Any) -> tuple[float, float]:
@@ -147,10 +161,10 @@ def _keyed(given: Any, separator: str, flag: str, form: str, convert: Callable[[
     """A mapping, the command's `NAME:VALUE` strings, or one value for every name (the key "")."""
     try:
         if isinstance(given, Mapping):
-            return {name: convert(value) for name, value in given.items()}
-        items = [given] if isinstance(given, str) else list(given)
+            return {str.__str__(name): convert(value) for name, value in given.items()}  # TypeError for other keys
+        items: list[Any] = [given] if isinstance(given, str | bytes) else list(given)
         if not all(isinstance(item, str) for item in items):
             return {"": convert(items)}
         return {name: convert(value) for name, _, value in (item.rpartition(separator) for item in items)}
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{flag} takes {form}, not {given!r}") from None

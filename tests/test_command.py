@@ -109,9 +109,11 @@ def in_process_of_its_own(prelude):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=100)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_while_writing(number):
-    done = in_process_of_its_own(f"os.fsync = lambda _: signal.raise_signal({int(number)})")
+    done = in_process_of_its_own(
+        f"signal.signal(1, signal.SIG_DFL); os.fsync = lambda _: signal.raise_signal({int(number)})"
+    )
     assert (done.returncode, done.stderr) == (128 + number, "Stopped.\n")
     assert_untouched()
 
@@ -120,6 +122,38 @@ def test_a_write_that_fails_half_way():
     done = in_process_of_its_own("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))")
     assert (done.returncode, done.stderr) == (1, "Error: cannot write 'out.onnx': File too large\n")
     assert_untouched()
+
+
+def test_which_signals_unwind(monkeypatch):
+    monkeypatch.setattr(signal, "signal", (handlers := {}).__setitem__)
+    monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_IGN)  # as under nohup
+    command("missing.onnx", "out.onnx")
+    assert set(handlers) == {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
+
+
+def test_broken_streams_do_not_fail_a_finished_run():
+    done = in_process_of_its_own("import sys; os.dup2(os.open(os.devnull, os.O_RDONLY), 1); sys.stderr = None")
+    assert (done.returncode, done.stderr) == (0, "")
+    onnx.checker.check_model("out.onnx")
+
+
+def test_an_unexpected_exception_is_one_line(monkeypatch):
+    monkeypatch.setattr("onnx_merge.report.text.summary", lambda _: 1 / 0)
+    result = command(SIGMOID, "out.onnx")
+    assert (result.exit_code, result.stderr) == (1, "Error: unexpected ZeroDivisionError: division by zero\n")
+    assert_untouched()
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("data", ["feeds", "feeds/x.npy"])
+def test_no_output_may_be_the_data(link, data):
+    os.mkdir("feeds")
+    np.save("feeds/x.npy", np.zeros((3, 64)))
+    link("feeds/x.npy", "twin.json")
+    for outputs in (["feeds/x.npy"], ["twin.json"], ["out.onnx", "--report", "twin.json"]):
+        result = command(SIGMOID, *outputs, "--data", data)
+        assert (result.exit_code, "calibration data" in result.stderr) == (2, True)
+    assert np.load("twin.json").shape == (3, 64)
 
 
 def test_help_imports_no_heavy_library():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnx import external_data_helper
 
-from ..errors import OutputError
+from ..errors import OutputError, UsageError
 from ..graph.export import Parts
 
 ALIGNMENT = 2**16  # lets onnxruntime map each tensor on every platform
@@ -28,6 +28,12 @@ def _scratch(path: Path) -> Iterator[Path]:
             yield Path(folder)
     except OSError as error:
         raise OutputError(f"cannot write '{path}': {error.strerror}") from error
+
+
+def check_apart(path: Path, data_files: Collection[Path]) -> None:
+    """`path` may be none of the files, under any name."""
+    if os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in data_files):
+        raise UsageError(f"cannot write '{path}': it is the calibration data; give the output a file of its own")
 
 
 def check_writable(path: Path) -> None:
@@ -63,7 +69,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def data_file_name(path: Path, protected: Collection[Path]) -> str:
-    """`OUT.data`, or a numbered name where that is one of the input's weight files."""
+    """`OUT.data`, or a numbered name where that is one of the protected files."""
     names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
     return next(name for name in names if path.with_name(name).resolve() not in protected)
 
