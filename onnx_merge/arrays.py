@@ -63,7 +63,7 @@ class Shelf:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the shelf)
             weakref.finalize(self, self._file.close)
         self._file.seek(gap[1])
-        self._file.write(np.ascontiguousarray(array).data)
+        self._file.write(raw(array))
         shape, dtype = array.shape, array.dtype
         held = Lazy(shape, dtype, lambda: self._read(gap[1], np.empty(shape, dtype)))
         weakref.finalize(held.read, self._gaps.append, gap)
@@ -74,8 +74,13 @@ class Shelf:
 
     def _read(self, offset: int, into: Array) -> Array:
         self._file.seek(offset)
-        self._file.readinto(into.data)
+        self._file.readinto(raw(into))
         return into
+
+
+def raw(array: Array) -> memoryview:
+    """An array's bytes, also for types that have no buffer format, such as bfloat16."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

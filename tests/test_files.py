@@ -114,14 +114,13 @@ def test_local_functions_stay():
     assert assert_lossless(model, {"w1": 2}).functions == model.functions
 
 
-def test_sparse_initializers_stay_or_are_named():
+def test_sparse_initializers_stay():
     model = plant(dense(), "w1", "b1")
     values, indices = numpy_helper.from_array(np.float32([1]), "spare"), numpy_helper.from_array(np.int64([2]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
     assert assert_lossless(model, {"w1": 2}).graph.sparse_initializer == model.graph.sparse_initializer
     model.graph.node[-1].input[2] = "spare"
-    with pytest.raises(ModelError, match="sparse"):
-        compress(model)
+    assert compress(model).model.graph.sparse_initializer == model.graph.sparse_initializer
 
 
 def unknown_op():

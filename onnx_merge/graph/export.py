@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..arrays import Array, Lazy, is_float
+from ..arrays import Array, Lazy, is_float, raw
 from . import fusion
 from .net import Net, subgraphs
 
@@ -117,28 +117,28 @@ def _final_names(net: Net, weights: dict[str, Lazy], computed: set[str]) -> dict
 
 
 def _digest(array: Array) -> object:
-    return array.shape, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+    return array.shape, hashlib.sha256(raw(array)).digest()
 
 
 def storage_type(net: Net, name: str) -> np.dtype:
-    """The type that a constant is stored in: float16 for one that a Cast widens."""
+    """The type that a constant is stored in: float16 or bfloat16 for one that a Cast widens."""
     name = net.origin.get(name, name)
     value = net.constant(name)
     sources = [source for behind in net.stored_behind(name) if (source := net.constant(behind))]
     largest = max(sources, key=lambda source: source.size, default=None)
-    if value and largest and value.dtype == np.float32 and largest.dtype == np.float16:
+    if value and largest and value.dtype == np.float32 and largest.dtype.name in ("float16", "bfloat16"):
         return largest.dtype
     return value.dtype if value else np.dtype(float)
 
 
 def _compact(net: Net, name: str) -> Lazy | None:
-    """An edited weight in the float16 that its original was stored in, where that changes no value."""
+    """An edited weight in the 16 bits that its original was stored in, where that changes no value."""
     weight = net.stored[name]
-    if weight.dtype != np.float32 or storage_type(net, name) != np.float16:
+    if weight.dtype != np.float32 or (stored := storage_type(net, name)).itemsize != 2:
         return None
     with np.errstate(over="ignore"):
-        half = weight.read().astype(np.float16)
-    return net.shelf.keep(half) if np.array_equal(half, weight.read()) else None
+        half = weight.read().astype(stored)
+    return net.shelf.keep(half) if np.array_equal(half.astype(np.float32), weight.read()) else None
 
 
 def _declare(net: Net, model: onnx.ModelProto, weights: dict[str, Lazy], edited: set[str]) -> None:

@@ -4,7 +4,7 @@ The parts are the weighted op, an Add of a computed operand (FusedConv's Z, Gemm
 """
 
 import copy
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import onnx
 from onnx import TensorProto, helper
@@ -14,8 +14,8 @@ _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 _ADDEND = {"Conv": 3, "Gemm": 2}
 
 
-def split(node: onnx.NodeProto, constants: Container[str], opset: int) -> list[onnx.NodeProto]:
-    """The parts of a fused node, or the node itself."""
+def split(node: onnx.NodeProto, constants: Mapping[str, int], opset: int) -> list[onnx.NodeProto]:
+    """The parts of a fused node, or the node itself. `constants` holds the element type of each."""
     op = _FUSED.get(node.op_type) if node.domain == "com.microsoft" else "Gemm" if node.op_type == "Gemm" else None
     if op is None or (op == node.op_type and node.domain):
         return [node]
@@ -41,9 +41,13 @@ def split(node: onnx.NodeProto, constants: Container[str], opset: int) -> list[o
         operands = [parts[-1].output[0]]
         if activation == "Clip" and opset >= 11:
             for name in list(named):
-                tensor = helper.make_tensor("", TensorProto.FLOAT, [], [named.pop(name)])
+                tensor = helper.make_tensor("", constants.get(inputs[1], TensorProto.FLOAT), [], [named.pop(name)])
                 parts.append(helper.make_node("Constant", [], [stem + name], value=tensor))
                 operands.append(stem + name)
+        if activation == "HardSwish":  # the standard op takes no parameters, and needs opset 14
+            named.setdefault("alpha", 1 / 6)
+            parts.append(helper.make_node("HardSigmoid", operands, [stem + "gate"], **named))
+            activation, operands, named = "Mul", [*operands, stem + "gate"], {}
         parts.append(helper.make_node(activation, operands, [stem + "2"], **named))
     parts[-1].output[0] = node.output[0]
     return parts

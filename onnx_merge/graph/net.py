@@ -21,6 +21,19 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Some nodes, and all those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested(graph.node)
+
+
+def draws(node: onnx.NodeProto) -> bool:
+    """Whether an op may draw random numbers."""
+    return node.op_type in RANDOM_OPS or (node.op_type == "Dropout" and any(node.input[2:]))
+
+
 def _captures(node: onnx.NodeProto) -> Iterator[str]:
     for graph in subgraphs(node):
         local = {v.name for v in graph.input} | {t.name for t in graph.initializer}
@@ -68,8 +81,9 @@ class Net:
         self.fused: dict[str, onnx.NodeProto] = {}  # see fusion.py
         self.shelf = Shelf(EDITED_WEIGHTS_IN_MEMORY)
         self.opset = next((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), 0)
-        sparse = {tensor.values.name for tensor in shell.graph.sparse_initializer}
-        self.inputs = [v for v in shell.graph.input if v.name not in stored and v.name not in sparse]
+        self.defaults: set[str] = set()  # initializers that a caller may override; see defaults.py
+        self.sparse = {tensor.values.name: tensor for tensor in shell.graph.sparse_initializer}
+        self.inputs = [v for v in shell.graph.input if v.name not in stored and v.name not in self.sparse]
         self.outputs = [v.name for v in shell.graph.output]
         self._taken = {name for node in nodes for name in _names(node)} | {*stored, *(v.name for v in self.inputs)}
         self._index(nodes)
@@ -88,7 +102,18 @@ class Net:
         return twin
 
     def constant(self, name: str) -> Lazy | None:
+        return None if name in self.defaults else self.held(name)
+
+    def held(self, name: str) -> Lazy | None:
+        """A constant, or the default of an input."""
         return self.stored.get(name) or self.derived.get(name)
+
+    def is_random(self, node: Node) -> bool:
+        """Whether a node may draw random numbers, be it in a subgraph or in a local function."""
+        protos = list(nested([node.proto]))
+        if {proto.domain for proto in protos} & {function.domain for function in self.shell.functions}:
+            protos += [proto for function in self.shell.functions for proto in nested(function.node)]
+        return any(map(draws, protos))
 
     def array(self, name: str) -> Array:
         return (self.stored.get(name) or self.derived[name]).read()

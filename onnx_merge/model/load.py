@@ -14,6 +14,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from ..arrays import Array, Lazy
 from ..errors import ModelError, one_line
 from ..graph import fusion
+from ..graph.defaults import overridable
 from ..graph.export import embedded_tensors, export
 from ..graph.net import Net, subgraphs
 from .validate import check_structure
@@ -40,7 +41,7 @@ def load(source: ModelSource) -> Loaded:
     if not model.graph.node or not model.graph.output:
         raise ModelError(f"{label} is empty or not an ONNX model: it has no graph")
     try:
-        net, files = _to_net(model, path.parent if path else None)
+        net, files = _to_net(model, path)
         _check(net)
     except (
         ValueError,
@@ -67,7 +68,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ModelError(f"'{path}' is not an ONNX model, is truncated, or nests subgraphs too deeply") from error
 
 
-def _to_net(model: onnx.ModelProto, folder: Path | None) -> tuple[Net, set[Path]]:
+def _to_net(model: onnx.ModelProto, path: Path | None) -> tuple[Net, set[Path]]:
     if model.training_info:
         raise ModelError("the model holds training_info, which narrowing would break; export it for inference")
     if _nesting(model.graph) > MAX_NESTING:
@@ -78,18 +79,20 @@ def _to_net(model: onnx.ModelProto, folder: Path | None) -> tuple[Net, set[Path]
     body = onnx.GraphProto(node=model.graph.node)
     inner = [tensor for graph in (body, *shell.functions) for tensor in embedded_tensors(graph)]
     outside = [t for t in (*model.graph.initializer, *inner) if external_data_helper.uses_external_data(t)]
-    files = {_weight_file(tensor, folder) for tensor in outside}
+    files = {_weight_file(tensor, path) for tensor in outside}
     for tensor in filter(external_data_helper.uses_external_data, inner):
-        tensor.CopyFrom(numpy_helper.from_array(_read(tensor, folder), tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(_read(tensor, path), tensor.name))
     eager = sum(file.stat().st_size for file in files) <= EAGER_BYTES
-    stored = {tensor.name: _weight(tensor, folder, eager) for tensor in model.graph.initializer}
+    stored = {tensor.name: _weight(tensor, path, eager) for tensor in model.graph.initializer}
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
     if opset < 7:
         raise ModelError(f"the model uses opset {opset}; convert it to opset 7 or later with onnx.version_converter")
-    constants = {*stored, *(name for node in body.node if node.op_type == "Constant" for name in node.output)}
+    constants = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    constants |= {n.output[0]: a.t.data_type for n in body.node if n.op_type == "Constant" for a in n.attribute}
     parts = [(node, fusion.split(node, constants, opset)) for node in body.node]
     net = Net(shell, [part for _, found in parts for part in found], stored)
     net.fused = {node.output[0]: node for node, found in parts if found[0] is not node}
+    net.defaults = overridable(net)
     return net, files
 
 
@@ -106,29 +109,33 @@ def _nesting(graph: onnx.GraphProto) -> int:
     return max((1 + _nesting(inner) for node in graph.node for inner in subgraphs(node)), default=0)
 
 
-def _weight_file(tensor: onnx.TensorProto, folder: Path | None) -> Path:
+def _weight_file(tensor: onnx.TensorProto, path: Path | None) -> Path:
+    """In the model's folder. A model that is a link, as in a Hugging Face cache, may link to a file beside its own."""
     location = external_data_helper.ExternalDataInfo(tensor).location
-    if folder is None:
+    if path is None:
         raise ModelError(f"'{tensor.name}' is in the external file '{location}'; pass the model's path instead")
-    file = (folder / location).resolve()
-    if not file.is_relative_to(folder.resolve()):
+    file, inside = (path.parent / location).resolve(), not os.path.isabs(location) and ".." not in Path(location).parts
+    if not (file.is_relative_to(path.parent.resolve()) or (inside and file.parent == path.resolve().parent)):
         raise ModelError(f"the external data '{location}' of '{tensor.name}' lies outside the model's folder")
     if not file.is_file():
         raise ModelError(f"the external data file '{location}' of '{tensor.name}' is missing")
     return file
 
 
-def _weight(tensor: onnx.TensorProto, folder: Path | None, eager: bool) -> Lazy:
+def _weight(tensor: onnx.TensorProto, path: Path | None, eager: bool) -> Lazy:
     if eager or not external_data_helper.uses_external_data(tensor) or np.prod(tensor.dims) < 2**16:
-        return Lazy.of(_read(tensor, folder))
+        return Lazy.of(_read(tensor, path))
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return Lazy(tuple(tensor.dims), dtype, partial(_read, copy.deepcopy(tensor), folder))
+    return Lazy(tuple(tensor.dims), dtype, partial(_read, copy.deepcopy(tensor), path))
 
 
-def _read(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def _read(tensor: onnx.TensorProto, path: Path | None) -> Array:
     try:
         if external_data_helper.uses_external_data(tensor):  # reading fills the proto in, so read a copy
-            return numpy_helper.to_array(copy.deepcopy(tensor), str(folder))
+            file, tensor = _weight_file(tensor, path), copy.deepcopy(tensor)
+            for entry in tensor.external_data:
+                entry.value = file.name if entry.key == "location" else entry.value
+            return numpy_helper.to_array(tensor, str(file.parent))
         return numpy_helper.to_array(tensor)
     except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot read the tensor '{tensor.name}': {one_line(error)}") from error

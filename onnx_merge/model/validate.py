@@ -19,12 +19,28 @@ def check_structure(parts: Parts) -> None:
         elif name not in listed:
             kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
             model.graph.input.append(helper.make_tensor_value_info(name, kind, weight.shape))
-    onnx.checker.check_model(model, full_check=True)
+    onnx.checker.check_model(model)
+    _infer(model)
+
+
+def _infer(model: onnx.ModelProto) -> None:
+    """Strict inference, with sparse initializers taken for the dense tensors that onnxruntime makes of them."""
+    graph = model.graph
+    listed = {value.name for value in graph.input}
+    for tensor in (tensor for tensor in graph.sparse_initializer if tensor.values.name not in listed):
+        graph.input.append(helper.make_tensor_value_info(tensor.values.name, tensor.values.data_type, tensor.dims))
+    graph.ClearField("sparse_initializer")
+    onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
 
 def check_result(model: bytes | Path) -> None:
     try:
-        onnx.checker.check_model(model, full_check=True)
+        try:
+            onnx.checker.check_model(model, full_check=True)
+        except onnx.shape_inference.InferenceError:
+            _infer(
+                onnx.load(model, load_external_data=False) if isinstance(model, Path) else onnx.load_from_string(model)
+            )
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(
             f"the narrowed model fails the ONNX checker, so nothing was written: {one_line(error)}"

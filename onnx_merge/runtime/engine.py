@@ -1,6 +1,7 @@
 """Builds every onnxruntime session, for whole models and for parts of a net."""
 
 import copy
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,11 +15,18 @@ from onnx import helper, numpy_helper
 
 from ..arrays import Array, Feed
 from ..errors import ModelError, UsageError, one_line
-from ..graph.net import Net, Node
+from ..graph.net import Net, Node, draws, nested
 
 CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4
 HANDED_OVER_BYTES = 2**16  # a larger weight goes to onnxruntime as an array, which saves three copies of it
+AS_FLOAT = "/onnx_merge_float"  # ends the name under which a value crosses as float32, where numpy lacks its type
+GPU_STEPS = "; for this one, run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
+_FOREIGN = {
+    f"tensor({name.lower()})": helper.tensor_dtype_to_np_dtype(kind)
+    for name, kind in onnx.TensorProto.DataType.items()
+    if kind >= onnx.TensorProto.BFLOAT16
+}
 
 
 class RunError(ModelError):
@@ -36,12 +44,16 @@ def _translated(kind: type[ModelError], what: str) -> Iterator[None]:
 class Session:
     def __init__(self, session: Any) -> None:
         self._session = session
-        self.inputs: list[str] = [value.name for value in session.get_inputs()]
-        self.outputs: list[str] = [value.name for value in session.get_outputs()]
+        self._fed: list[str] = [value.name for value in session.get_inputs()]
+        self.inputs = [name.removesuffix(AS_FLOAT) for name in self._fed]
+        self.outputs: list[str] = [value.name.removesuffix(AS_FLOAT) for value in session.get_outputs()]
+        self.foreign = {value.name: _FOREIGN[value.type] for value in session.get_outputs() if value.type in _FOREIGN}
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         with _translated(RunError, "run the model"):
-            return dict(zip(self.outputs, self._session.run(None, {name: values[name] for name in self.inputs})))
+            feed = {f: values[n] if f == n else values[n].astype(np.float32) for f, n in zip(self._fed, self.inputs)}
+            found = dict(zip(self.outputs, self._session.run(None, feed)))
+        return found | {name: found[name].astype(dtype) for name, dtype in self.foreign.items()}
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,10 @@ class Engine:
         for name in available:
             if wanted in (name.lower(), name.lower().removesuffix("executionprovider")):
                 return cls(name, threads)
-        raise UsageError(f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}")
+        steps = GPU_STEPS if wanted.removesuffix("executionprovider") in ("cuda", "tensorrt") else ""
+        raise UsageError(
+            f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}{steps}"
+        )
 
     def open(
         self, model: bytes | Path, optimise: bool = True, lean: bool = False, weights: Feed | None = None
@@ -93,9 +108,13 @@ class Engine:
         read = dict.fromkeys(name for node in nodes for name in node.reads if name not in computed)
         weights: Feed = {}
         for name in read:
-            if name in given:
+            if name in given and isinstance(given[name], np.ndarray) and given[name].dtype in _FOREIGN.values():
+                graph.input.append(helper.make_tensor_value_info(name + AS_FLOAT, onnx.TensorProto.FLOAT, None))
+                kind = helper.np_dtype_to_tensor_dtype(given[name].dtype)
+                graph.node.append(helper.make_node("Cast", [name + AS_FLOAT], [name], to=kind))
+            elif name in given:
                 graph.input.append(_declared(name, given[name]))
-            elif (value := net.constant(name)) and value.nbytes > HANDED_OVER_BYTES and value.dtype.char in "efd":
+            elif (value := net.held(name)) and value.nbytes > HANDED_OVER_BYTES and value.dtype.char in "efd":
                 weights[name] = np.ascontiguousarray(value.read())
                 graph.initializer.append(_external(name, weights[name]))
             elif value:
@@ -104,7 +123,25 @@ class Engine:
         for node in nodes:
             graph.node.append(_any_batch(net, node, graph) if node.key in self.rebatched else node.proto)
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
-        return self.open(model.SerializeToString(), optimise, not optimise, weights)
+        _seed(model)
+        session = self.open(model.SerializeToString(), optimise, not optimise, weights)
+        if foreign := session.foreign:
+            for output in (output for output in graph.output if output.name in foreign):
+                graph.node.append(
+                    helper.make_node("Cast", [output.name], [output.name + AS_FLOAT], to=onnx.TensorProto.FLOAT)
+                )
+                output.name += AS_FLOAT
+            session = self.open(model.SerializeToString(), optimise, not optimise, weights)
+            session.foreign = foreign
+        return session
+
+
+def _seed(model: onnx.ModelProto) -> None:
+    """So that a net and its narrowed copy draw the same numbers."""
+    for node in filter(draws, nested(node for body in (model.graph, *model.functions) for node in body.node)):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            seed = zlib.crc32(node.output[0].encode()) >> 8
+            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
 
 
 def _declared(name: str, example: Any) -> onnx.ValueInfoProto:

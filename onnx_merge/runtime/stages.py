@@ -68,7 +68,7 @@ class Stages:
 
     def _run(self, cohort: list[tuple[Batch, _Position]], names: list[str]) -> Iterator[dict[str, Any]]:
         net, first = self.net, cohort[0][1]
-        computed = [name for name in names if not net.constant(name)]
+        computed = [name for name in names if not net.held(name)]
         stages = self._divide(
             [n for n in net.upstream(computed, lambda name: name in first.values) if not net.constant(n.outputs[0])]
         )
@@ -126,7 +126,7 @@ class _Values(dict[str, Any]):
         self.held, self._batch, self._net = held, batch, net
 
     def __missing__(self, name: str) -> Any:
-        value = self.held[name] if name in self.held else self._net.constant(name)
+        value = self.held[name] if name in self.held else self._net.held(name)
         if value is None:
             self.update(self._batch.read())
         else:

@@ -1,0 +1,29 @@
+"""Tells the initializers that a caller may override from the weights that an exporter merely listed as inputs."""
+
+from .net import Net, Node
+
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_WEIGHTED = _LAYERS | {"Attention", "BatchNormalization", "InstanceNormalization", "LayerNormalization", "PRelu"}
+_CARRYING = {"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze"}
+
+
+def overridable(net: Net) -> set[str]:
+    """A listed initializer is an input, unless it is a layer's parameter or the exporter listed every one."""
+    listed = {value.name for value in net.shell.graph.input} & net.stored.keys()
+    if net.shell.ir_version < 4 or not listed:
+        return set()
+    users = net.users()
+
+    def is_parameter(name: str) -> bool:
+        return all(takes(node, name) for node in users.get(name, ()))
+
+    def takes(node: Node, name: str) -> bool:
+        if node.op in _CARRYING:
+            return node.inputs[0] == name and is_parameter(node.outputs[0])
+        if node.op == "Add":
+            return any((source := net.source(other)) and source.op in _LAYERS for other in node.inputs)
+        on_the_left = node.op in ("Gemm", "MatMul") and node.inputs[1] not in net.stored
+        return node.op in _WEIGHTED and (name in node.inputs[1:] or on_the_left)
+
+    others = {name for name in listed if not is_parameter(name)}
+    return set() if listed == net.stored.keys() != others else others
