@@ -1,4 +1,4 @@
-"""What a run of the graph, at two input sizes, showed about each of its values."""
+"""What a run of the graph showed about each of its values, and what of that holds for every input."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, is_float
+from .sizes import Dim
 
 
 @dataclass
 class Observed:
     shape: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dtype: dict[str, np.dtype[Any]] = field(default_factory=dict)
-    dynamic: dict[str, set[int]] = field(default_factory=dict)  # axes whose size follows the input's
+    sizes: dict[str, tuple[Dim, ...]] = field(default_factory=dict)  # the shape at any input size
+    dynamic: dict[str, set[int]] = field(default_factory=dict)  # axes that are not proved fixed
     small: dict[str, Array] = field(default_factory=dict)  # short vectors that the input's values do not affect
-    steady: dict[str, Array] = field(default_factory=dict)  # which of their entries its size does not affect either
+    steady: dict[str, Array] = field(default_factory=dict)  # which of their entries are proved constant
 
     def rank(self, name: str) -> int:
         return len(self.shape[name])

@@ -1,16 +1,18 @@
-"""Runs a net at two input sizes, to learn its shapes and constants. Stock shape inference loses channels."""
+"""Runs a net to learn its shapes and constants. Dataflow proves which hold at any size; a second run may refute."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
+from onnx import helper
 
 from ..arrays import Feed, Lazy, Shelf, is_float
 from ..data.inputs import Input
 from ..data.samples import Batch
 from ..graph.groups import Structure
-from ..graph.net import RANDOM_OPS, Net, subgraphs
+from ..graph.net import Net, subgraphs
 from ..graph.observed import Observed
+from ..graph.proof import prove
 from ..graph.rules import is_quantised
 from ..graph.taps import Tap
 from .engine import Engine, RunError
@@ -18,6 +20,8 @@ from .stages import Stages
 
 NODES_PER_RUN = 256
 SMALL = 64
+LARGE_FEED = 2**16  # elements; above this, a check at another size may grow a feed only so many times:
+MOST_GROWTH = 5
 
 
 def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.ndarray]]:
@@ -38,17 +42,23 @@ def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[
     seen, shelf, derived = Observed(), Shelf(2**28), {}
 
     def record(name: str, value: Lazy) -> None:
-        seen.shape[name], seen.dtype[name], seen.dynamic[name] = value.shape, value.dtype, set()
+        seen.shape[name], seen.dtype[name] = value.shape, value.dtype
         if value.size <= SMALL and name not in by_value:
-            seen.small[name], seen.steady[name] = value.read().ravel(), np.ones(value.size, bool)
+            seen.small[name] = value.read().ravel()
 
     for name, weight in net.stored.items():
         record(name, weight)
+    for name, tensor in net.sparse.items():
+        seen.shape[name], seen.dtype[name] = (
+            tuple(tensor.dims),
+            helper.tensor_dtype_to_np_dtype(tensor.values.data_type),
+        )
     for name, array in all_values(engine, net, feed):
         record(name, Lazy.of(array))
         if name in constant:
             derived[name] = shelf.keep(array)
     net.derived = derived
+    prove(net, seen)
     for other in _other_sizes(inputs, feed):
         try:
             found = {
@@ -59,7 +69,7 @@ def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[
         for name in found.keys() & seen.shape.keys():
             shape, values = found[name]
             same_rank = len(shape) == seen.rank(name)
-            seen.dynamic[name] = {a for a, size in enumerate(seen.shape[name]) if not same_rank or size != shape[a]}
+            seen.dynamic[name] |= {a for a, size in enumerate(seen.shape[name]) if not same_rank or size != shape[a]}
             if values is not None:
                 seen.steady[name] &= values == seen.small[name] if shape == seen.shape[name] else False
         return seen, other
@@ -72,15 +82,40 @@ def _dependence(net: Net) -> tuple[set[str], set[str]]:
         name
         for name, weight in net.stored.items()
         if is_float(weight.dtype) or weight.dtype.itemsize > 1 or weight.size <= SMALL
-    }
-    by_value = {value.name for value in net.inputs}
+    } - net.defaults
+    by_value = {value.name for value in net.inputs} | net.defaults
     for node in net.nodes.values():
-        random = node.op in RANDOM_OPS or (node.op == "Dropout" and node.input(2))
-        if random or (node.op not in ("Shape", "Size") and not by_value.isdisjoint(node.reads)):
+        measures = node.op in ("Shape", "Size") and not node.domain
+        if net.is_random(node) or not (measures or by_value.isdisjoint(node.reads)):
             by_value.update(node.outputs)
         elif constant.issuperset(node.reads) and not is_quantised(node) and not any(subgraphs(node.proto)):
             constant.update(node.outputs)
     return constant, by_value
+
+
+def _stretched(inputs: list[Input], feed: Feed, change: Callable[[int], int], batch: int) -> Feed:
+    other = dict(feed)
+    for spec in inputs:
+        for axis, size in enumerate(shape := feed[spec.name].shape):
+            if size and spec.is_free(axis):
+                wanted = size * batch if size == 1 or (axis == 0 and len(shape) > 1) else change(size)
+                other[spec.name] = other[spec.name].take(range(wanted), axis, mode="wrap")
+    return other
+
+
+def unlike_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
+    """The feed at a tiny, an odd and a large size, where it has dynamic axes. The model may refuse any of them."""
+    tried, elements = [[x.shape for x in feed.values()]], sum(x.size for x in feed.values())
+    for change, batch in (
+        (lambda n: 5, 3),
+        (lambda n: (3 * n // 4 + 2) | 1, 1),
+        (lambda n: max(71, n + n // 3 | 1), 1),
+    ):
+        other = _stretched(inputs, feed, change, batch)
+        cheap = sum(x.size for x in other.values()) <= max(LARGE_FEED, MOST_GROWTH * elements)
+        if cheap and (shapes := [x.shape for x in other.values()]) not in tried:
+            tried.append(shapes)
+            yield other
 
 
 def _other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
@@ -88,17 +123,7 @@ def _other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
     tried = [[x.shape for x in feed.values()]]
     changes = [lambda n: n // 2 if n >= 32 else 2 * n, lambda n: 2 * n, lambda n: n + 1 if n else 0, lambda n: n]
     for change, batch in ((change, batch) for change in changes for batch in (2, 1)):
-        other = {}
-        for spec in inputs:
-            x = feed[spec.name]
-            for axis, size in enumerate(x.shape):
-                if size and spec.is_free(axis):
-                    x = x.take(
-                        range(size * batch if size == 1 or (axis == 0 and x.ndim > 1) else change(size)),
-                        axis,
-                        mode="wrap",
-                    )
-            other[spec.name] = x
+        other = _stretched(inputs, feed, change, batch)
         if (shapes := [other[name].shape for name in feed]) not in tried:
             tried.append(shapes)
             yield other

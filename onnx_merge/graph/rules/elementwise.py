@@ -30,6 +30,8 @@ def join(t: Tracer, node: Node, operands: Sequence[Operand], kind: Kind) -> Arra
         if t.net.constant(name) and kind != "opaque":
             constants.append((index, wide))
             continue
+        if kind != "opaque":
+            wide |= {axis + rank - len(shape) for axis in t.seen.dynamic[name]}
         mixed = [t.mix(x, wide, f"{node} joins it to '{name}', whose width is fixed") for x in tracked]
         tracked, even = [x for x in mixed if x is not None], False
         if len(tracked) < len(mixed):

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...arrays import Array
 from ..net import Node
+from ..sizes import proportional
 from ..tracer import Editor, Tracer, varying
 
 MAX_LABELS = 2**22
@@ -51,6 +52,12 @@ def reshape(t: Tracer, node: Node) -> None:
     after, dynamic = t.seen.shape[output], t.seen.dynamic[output]
     if shape not in t.seen.small:
         return t.freeze(labels, f"the shape of {node} depends on the input's values")
+    old, new = t.seen.sizes[node.inputs[0]], t.seen.sizes[output]
+    for axis in varying(labels):
+        if not any(
+            proportional(old[:at], new[:axis]) or proportional(old[at + 1 :], new[axis + 1 :]) for at in varying(source)
+        ):
+            t.hold(labels, axis, f"where {node} puts its units depends on the input's size")
     entries = [t.seen.entry(shape, axis) for axis in range(len(after))]
     copied = {axis for axis, entry in enumerate(entries) if entry == 0}
     for axis in dynamic:

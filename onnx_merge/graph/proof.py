@@ -1,0 +1,284 @@
+"""Proves by dataflow which axes are fixed, and which entries of short vectors are constant.
+
+A run supplies ranks, and the value of what is proved constant. It never proves anything.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ..arrays import Array
+from .net import Net, Node, subgraphs
+from .observed import Observed
+from .rules import ORT, is_pointwise
+from .sizes import Dim, Size, quotient
+
+Dims = Sequence[Dim | None]  # None where nothing is known
+TO_THE_END = 2**31 - 1  # as the end of a Slice
+
+
+def prove(net: Net, seen: Observed) -> None:
+    """Fills in `sizes`, `dynamic` and `steady`."""
+    proof = _Proof(net, seen)
+    for node in net.nodes.values():
+        proof.follow(node)
+    for name, dims in seen.sizes.items():
+        seen.dynamic[name] = {axis for axis, dim in enumerate(dims) if isinstance(dim, Size)}
+    seen.steady = {name: _is_number(proof.entries(name)).ravel() for name in seen.small}
+
+
+def _is_number(entries: Array) -> Array:
+    return np.array([isinstance(entry, int | float) for entry in entries.flat], bool).reshape(entries.shape)
+
+
+class _Proof:
+    def __init__(self, net: Net, seen: Observed) -> None:
+        self.net, self.seen, self.sizes = net, seen, seen.sizes
+        self.constant = {*net.stored, *net.sparse} - net.defaults
+        self._partial: dict[str, Array] = {}
+        for name in self.constant:
+            self._settle(name, seen.shape[name])
+        for value in (value for value in net.shell.graph.input if value.name not in self.constant):
+            dims = value.type.tensor_type.shape.dim
+            names = [dim.dim_param for dim in dims]
+            shared = [Size((n,)) if n.isidentifier() and names.count(n) == 1 else None for n in names]
+            self._settle(value.name, [dim.dim_value if dim.dim_value > 0 else s for dim, s in zip(dims, shared)])
+
+    def _settle(self, name: str, dims: Dims) -> None:
+        """What the run contradicts is unknown."""
+        shape = self.seen.shape[name]
+        self.sizes[name] = tuple(
+            dim if isinstance(dim, Size) or dim == size else Size((f"{name}:{axis}",))
+            for axis, (size, dim) in enumerate(zip(shape, dims if len(dims) == len(shape) else [None] * len(shape)))
+        )
+
+    def entries(self, name: str) -> Array:
+        """Of a short value: each a number, a `Size` or None."""
+        shape = self.seen.shape[name]
+        if name in self.constant and name in self.seen.small:
+            return self.seen.small[name].astype(object).reshape(shape)
+        return self._partial[name] if name in self._partial else np.full(shape, None)
+
+    def operand(self, node: Node, attribute: str, index: int, default: Iterable[int] = ()) -> list[Any]:
+        """A list that is an attribute in older opsets and an input in newer ones."""
+        name = node.input(index)
+        return list(self.entries(name).flat if name else node.attrs.get(attribute, default))
+
+    def follow(self, node: Node) -> None:
+        seen, first = self.seen, node.outputs[0]
+        outputs = [name for name in node.outputs if name in seen.shape]
+        found: dict[str, Dims] = {}
+        if self.constant.issuperset(node.reads) and not self.net.is_random(node):
+            self.constant.update(node.outputs)
+            found = {name: seen.shape[name] for name in outputs}
+        elif all(name in self.sizes for name in node.reads) and not any(subgraphs(node.proto)):
+            found = self._inferred(node)
+            if first in outputs and (rule := _SHAPES.get((node.domain, node.op))):
+                own, stock = rule(self, node), found.get(first, ())
+                both = zip(own, stock if len(stock) == len(own) else own)
+                found[first] = [b if a is None or isinstance(b, int) else a for a, b in both]
+        for name in outputs:
+            self._settle(name, found.get(name, ()))
+        fixed = all(name in seen.small and self.sizes[name] == seen.shape[name] for name in node.outputs)
+        if fixed and found and first not in self.constant and not node.domain:
+            for name, entries in zip(outputs, self._computed(node)):
+                entries = np.array(entries, object).reshape(seen.shape[name])
+                if seen.dtype[name] not in (np.int32, np.int64):  # other types round or wrap a size
+                    entries = np.where(_is_number(entries), entries, np.array(None))
+                known = _is_number(entries)
+                self._partial[name] = np.where(known, seen.small[name].astype(object).reshape(known.shape), entries)
+                if known.all():
+                    self.constant.add(name)
+
+    def _inferred(self, node: Node) -> dict[str, Dims]:
+        """Stock shape inference of one node, from what is proved of its inputs."""
+        shell, seen, symbols = self.net.shell, self.seen, dict[str, Dim]()
+        model = onnx.ModelProto(ir_version=max(shell.ir_version, 4), opset_import=shell.opset_import)
+        model.functions.extend(shell.functions if node.domain else ())
+        model.graph.node.append(node.proto)
+        for name in dict.fromkeys(node.reads):
+            if name in self.constant and name in seen.small:
+                model.graph.initializer.append(
+                    numpy_helper.from_array(seen.small[name].reshape(seen.shape[name]), name)
+                )
+            else:
+                symbols |= {str(dim): dim for dim in self.sizes[name]}
+                dims = [dim if isinstance(dim, int) else str(dim) for dim in self.sizes[name]]
+                kind = helper.np_dtype_to_tensor_dtype(seen.dtype[name])
+                model.graph.input.append(helper.make_tensor_value_info(name, kind, dims))
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            model = onnx.shape_inference.infer_shapes(model)
+        return dict.fromkeys(node.outputs, ()) | {
+            value.name: [
+                dim.dim_value if dim.HasField("dim_value") else symbols.get(dim.dim_param)
+                for dim in value.type.tensor_type.shape.dim
+            ]
+            for value in model.graph.value_info
+        }
+
+    def _computed(self, node: Node) -> Sequence[Any]:
+        """The entries of each output, where that is short and of a fixed shape. Any number stands for "constant"."""
+        op, axis, source = node.op, node.attrs.get("axis", 0), node.input(0)
+        if op in ("Shape", "Size"):
+            dims = self.sizes[source][node.attrs.get("start", 0) : node.attrs.get("end")]
+            return [dims if op == "Shape" else quotient(dims)]
+        if not all(name in self.seen.small and self.sizes[name] == self.seen.shape[name] for name in node.reads):
+            return []
+        values = [self.entries(name) for name in node.reads]
+        if op == "Concat":
+            return [np.concatenate(values, axis)]
+        if op in _MOVES and self.constant.issuperset(node.reads[1:]):
+            return _MOVES[op](self, node, values[0])
+        if op == "ReduceProd" and values[0].size and len(self.seen.small[node.outputs[0]]) == 1 < values[0].size:
+            return [None if None in list(values[0].flat) else quotient(values[0].flat)]
+        if is_pointwise(node):
+            return [np.frompyfunc(lambda *entries: _arithmetic(op, *entries), len(values), 1)(*values)]
+        return []
+
+
+def _arithmetic(op: str, *entries: Any) -> Any:
+    numbers = [entry for entry in entries if isinstance(entry, int | float)]
+    if op == "Where" and isinstance(entries[0], bool):
+        return entries[1 if entries[0] else 2]
+    if len(numbers) == len(entries):
+        return 0
+    if None in entries:
+        return None
+    if op == "Equal":
+        return 0 if entries[0] == entries[1] or min(numbers, default=0) < 0 else None
+    if op not in ("Add", "Mul", "Div") or min(numbers, default=0) < 0:
+        return None
+    if op == "Add" and numbers == [0]:
+        return entries[entries[0] == 0]
+    exact = {"Mul": quotient(entries), "Div": quotient(entries[:1], entries[1:])}.get(op)
+    return Size((f"{op}:{hash(entries)}",)) if exact is None else exact
+
+
+def _ranges(p: _Proof, node: Node) -> list[tuple[Any, ...]]:
+    """The axis, start, end and step of each range of a Slice."""
+    starts, ends = p.operand(node, "starts", 1), p.operand(node, "ends", 2)
+    axes, steps = p.operand(node, "axes", 3, range(len(starts))), p.operand(node, "steps", 4, [1] * len(starts))
+    return list(zip(axes, starts, ends, steps))
+
+
+def _sliced(p: _Proof, node: Node, x: Array) -> list[Array]:
+    for axis, start, end, step in _ranges(p, node):
+        x = x.take(np.arange(x.shape[axis])[max(start, -x.shape[axis]) : end : step], axis)
+    return [x] if x.shape == p.seen.shape[node.outputs[0]] else []
+
+
+def _split(p: _Proof, node: Node, x: Array) -> list[Array]:
+    axis = node.attrs.get("axis", 0)
+    return np.split(x, np.cumsum([p.seen.shape[name][axis] for name in node.outputs])[:-1], axis)
+
+
+_MOVES: dict[str, Callable[[_Proof, Node, Array], list[Any]]] = {
+    **dict.fromkeys(("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda p, node, x: [x]),
+    "Gather": lambda p, node, x: [x.take(p.operand(node, "", 1), node.attrs.get("axis", 0))],
+    "Transpose": lambda p, node, x: [x.transpose(node.attrs.get("perm"))],
+    "Expand": lambda p, node, x: [np.broadcast_to(x, p.seen.shape[node.outputs[0]])],
+    "Slice": _sliced,
+    "Split": _split,
+}
+
+
+def _changed(p: _Proof, node: Node, changes: Iterable[tuple[Any, Callable[[Dim], Dim | None]]]) -> Dims:
+    """The first input's shape, with a change to some axes."""
+    before = p.sizes[node.inputs[0]]
+    dims: list[Dim | None] = list(before)
+    for axis, change in changes:
+        if not isinstance(axis, int):
+            return [None] * len(dims)
+        dims[axis] = change(before[axis])
+    return dims
+
+
+def _becomes(dim: Dim | None) -> Callable[[Dim], Dim | None]:
+    return lambda _: dim
+
+
+def _slice(p: _Proof, node: Node) -> Dims:
+    def length(start: Any, end: Any, step: Any) -> Callable[[Dim], Dim | None]:
+        numbers = all(isinstance(bound, int) for bound in (start, end, step)) and step > 0
+
+        def of(dim: Dim) -> Dim | None:
+            if (start, step) == (0, 1) and (end == dim or (numbers and end >= TO_THE_END)):
+                return dim
+            return len(range(dim)[start:end:step]) if numbers and isinstance(dim, int) else None
+
+        return of
+
+    return _changed(p, node, [(axis, length(*bounds)) for axis, *bounds in _ranges(p, node)])
+
+
+def _pad(p: _Proof, node: Node) -> Dims:
+    pads, axes = p.operand(node, "pads", 1), p.operand(node, "axes", 3, range(p.seen.rank(node.inputs[0])))
+    return _changed(p, node, [(a, _becomes(None)) for at, a in enumerate(axes) if pads[at :: len(axes)] != [0, 0]])
+
+
+def _resize(p: _Proof, node: Node) -> Dims:
+    """Resize, Upsample and Tile."""
+    axes = node.attrs.get("axes", range(p.seen.rank(node.inputs[0])))
+    stretches = node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if sizes := p.operand(node, "", 3):
+        return _changed(p, node, [(axis, _becomes(size if stretches else None)) for axis, size in zip(axes, sizes)])
+    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    scales = p.operand(node, "scales", 2 if node.input(2) else 1)
+    return _changed(p, node, [(axis, _becomes(None)) for axis, scale in zip(axes, scales) if scale != 1 or crops])
+
+
+def _reshape(p: _Proof, node: Node) -> Dims:
+    before, dims = p.sizes[node.inputs[0]], p.operand(node, "", 1)
+    if not node.attrs.get("allowzero"):
+        dims = [before[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
+    if -1 in dims:
+        dims[dims.index(-1)] = None if None in dims else quotient(before, [dim for dim in dims if dim != -1])
+    return dims
+
+
+def _flatten(p: _Proof, node: Node) -> Dims:
+    dims, axis = p.sizes[node.inputs[0]], node.attrs.get("axis", 1)
+    return [quotient(dims[:axis]), quotient(dims[axis:])]
+
+
+def _expand(p: _Proof, node: Node) -> Dims:
+    rank = p.seen.rank(node.outputs[0])
+    own, wanted = ([1] * (rank - len(d)) + list(d) for d in (p.sizes[node.inputs[0]], p.operand(node, "", 1)))
+    return [
+        a if b in (1, a) or (isinstance(a, int) and a > 1) else b if a == 1 or isinstance(b, int) else None
+        for a, b in zip(own, wanted)
+    ]
+
+
+def _range(p: _Proof, node: Node) -> Dims:
+    start, end, step = (p.operand(node, "", index)[0] for index in range(3))
+    return [end if (start, step) == (0, 1) and isinstance(end, Size) else None]
+
+
+def _attention(p: _Proof, node: Node) -> Dims:
+    """The width is set by those of the inputs."""
+    fixed = all(isinstance(p.sizes[name][-1], int) for name in node.inputs[:3] if name)
+    return [*p.sizes[node.inputs[0]][:2], p.seen.shape[node.outputs[0]][-1] if fixed else None]
+
+
+# The first output's shape, where stock inference knows less: it follows neither products nor single entries.
+_TABLE: list[tuple[str, str, Callable[[_Proof, Node], Dims]]] = [
+    ("", "Reshape", _reshape),
+    ("", "Flatten", _flatten),
+    ("", "Expand", _expand),
+    ("", "Range", _range),
+    ("", "Slice", _slice),
+    ("", "Pad", _pad),
+    ("", "Resize Upsample Tile", _resize),
+    ("", "ConstantOfShape", lambda p, node: p.operand(node, "", 0)),
+    ("", "SimplifiedLayerNormalization GroupNormalization", lambda p, node: p.sizes[node.inputs[0]]),
+    (ORT, "Gelu BiasGelu FastGelu QuickGelu RotaryEmbedding", lambda p, node: p.sizes[node.inputs[0]]),
+    (ORT, "SkipLayerNormalization SkipSimplifiedLayerNormalization", lambda p, node: p.sizes[node.inputs[0]]),
+    (ORT, "EmbedLayerNormalization", lambda p, node: [*p.sizes[node.inputs[0]], p.sizes[node.inputs[2]][-1]]),
+    (ORT, "Attention MultiHeadAttention GroupQueryAttention", _attention),
+]
+_SHAPES = {(domain, op): rule for domain, ops, rule in _TABLE for op in ops.split()}
