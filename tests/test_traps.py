@@ -36,9 +36,9 @@ def test_a_shared_weight_is_edited_once_where_its_users_agree():
     assert sorted(w.shape for w in found.values()) == [(3,), (3,), (5, 6), (6,), (6, 3)]
 
 
-def test_a_shared_weight_is_copied_where_they_do_not():
+def test_a_shared_weight_is_left_alone_where_they_do_not():
     model = twins("b")
-    np.testing.assert_array_equal(weights(assert_lossless(model, {"w1": 2}))["w1"], weights(model)["w1"])
+    assert assert_frozen(model, "w1", "copy a shared weight").model.ByteSize() <= model.ByteSize()
 
 
 def test_a_budget_counts_the_copies_of_shared_weights():

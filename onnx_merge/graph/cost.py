@@ -1,5 +1,6 @@
 """Parameters and multiply-accumulates as functions of the groups' widths."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -7,7 +8,11 @@ import numpy as np
 from ..arrays import Array, is_float
 from ..methods.cost import Cost, Factor, Term
 from .groups import Structure
+from .layers import Layer
 from .net import Node
+from .rules import ORT
+
+Shape = tuple[int, ...]
 
 
 def _factor(structure: Structure, labels: Array | None) -> Factor:
@@ -22,18 +27,41 @@ def _widths(structure: Structure) -> Array:
     return np.array([group.width for group in structure.groups], int)
 
 
+def _matmul(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    transposed = node.attrs.get("transA") and len(x[0]) > 1
+    return prod(y[0]) * x[0][(0 if node.attrs.get("transBatchA") else -2) if transposed else -1]
+
+
+def _attention(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    """Each element of the queries, and each of the result, meets every key."""
+    key = x[1] or x[0]
+    keys = y[1][-2] if y[1] else key[2 if len(key) == 4 else 1]
+    return keys * (prod(x[0] if x[1] else y[0]) + prod(y[0]))
+
+
+def _packed_attention(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    queries = (*x[0][:2], node.attrs.get("qkv_hidden_sizes", y[0][2:])[0])
+    return prod(x[0]) * x[1][1] + _attention(node, [queries, queries], y)
+
+
+# From the shapes of a node's inputs and outputs; that of one left out is ().
+_TABLE: list[tuple[str, str, Callable[[Node, list[Shape], list[Shape]], int]]] = [
+    ("", "MatMul Gemm", _matmul),
+    (ORT, "FusedMatMul TransposeMatMul", _matmul),
+    ("", "Conv", lambda node, x, y: prod(y[0]) * prod(x[1][1:])),
+    ("", "ConvTranspose", lambda node, x, y: prod(x[0]) * prod(x[1][1:])),
+    ("", "LSTM GRU RNN", lambda node, x, y: prod(x[0][:2]) * (prod(x[1]) + prod(x[2]))),
+    ("", "Attention", _attention),
+    (ORT, "MultiHeadAttention GroupQueryAttention", _attention),
+    (ORT, "Attention", _packed_attention),
+]
+_MACS = {(domain, op): count for domain, ops, count in _TABLE for op in ops.split()}
+
+
 def node_macs(structure: Structure, node: Node) -> int:
     """Multiply-accumulates of one node, at the size that the net was observed at."""
-    shape = structure.seen.shape
-    if node.op in ("MatMul", "FusedMatMul"):
-        return prod(shape[node.outputs[0]]) * shape[node.inputs[0]][-1]
-    if node.op == "Gemm":
-        return prod(shape[node.outputs[0]]) * shape[node.inputs[0]][0 if node.attrs.get("transA") else 1]
-    if node.op == "Conv":
-        return prod(shape[node.outputs[0]]) * prod(shape[node.inputs[1]][1:])
-    if node.op == "ConvTranspose" or (node.op == "Attention" and node.domain):
-        return prod(shape[node.inputs[0]]) * prod(shape[node.inputs[1]][1:])
-    return 0
+    x, y = ([structure.seen.shape.get(name, ()) for name in (*names, "")] for names in (node.inputs, node.outputs))
+    return count(node, x, y) if (count := _MACS.get((node.domain, node.op))) else 0
 
 
 def macs(structure: Structure) -> Cost:
@@ -61,40 +89,48 @@ def params(structure: Structure, total: int) -> Cost:
         axes = [axis - cut.labels.ndim for axis in structure.unit_axes(cut.labels)]
         if value and is_float(value.dtype) and axes and -axes[0] <= len(value.shape) and value.shape[axes[0]] > 1:
             edited[cut.key, cut.index] = Term(value.size, _factor(structure, cut.labels), {})
-    readers = _readers(structure)
-    shared = {use for uses in readers.values() if len(uses) > 1 for use in uses}
-    biases = []
     for layer in structure.layers.values():
         rows, columns = _factor(structure, t.rows[layer.key]), _factor(structure, t.columns.get(layer.key))
         edited[layer.key, layer.kernel.weight] = Term(prod(structure.seen.shape[layer.weight_name(net)]), rows, columns)
-        slot = layer.bias_slot(net)
-        if slot is None or slot in shared or slot not in edited:
-            own = net.constant(net.nodes[slot[0]].input(slot[1])) if slot else None
-            if slot in shared or own is None or own.size < layer.units:  # a refit may create, widen or copy the bias
-                biases.append(Term(layer.units, rows, {}, optional=True))
+    biases = [Term(new.units, _factor(structure, t.rows[new.key]), {}, optional=True) for new in new_biases(structure)]
     index = {use: at for at, use in enumerate(edited)}
     originals = [
         (value.size, [index[use] for use in uses])
-        for name, uses in readers.items()
+        for name, uses in readers(structure).items()
         if (value := net.constant(name)) and is_float(value.dtype) and all(use in index for use in uses)
     ]
     fixed = total - sum(size for size, _ in originals)
     return Cost(_widths(structure), [*edited.values(), *biases], fixed, originals)
 
 
-def _readers(structure: Structure) -> dict[str, list[tuple[int, int]]]:
+def readers(structure: Structure) -> dict[str, list[tuple[int, int]]]:
     """For each stored tensor, the node inputs that it reaches through constant values."""
     net = structure.net
-    readers: dict[str, list[tuple[int, int]]] = {name: [(-1, -1)] for name in net.outputs}
+    found: dict[str, list[tuple[int, int]]] = {name: [(-1, -1)] for name in net.outputs}
     for node in net.nodes.values():
         if not net.constant(node.outputs[0]):
             for index, name in enumerate(node.inputs + node.captures):
                 for source in net.stored_behind(name) if net.constant(name) else ():
-                    readers.setdefault(source, []).append((node.key, index))
-    return readers
+                    found.setdefault(source, []).append((node.key, index))
+    return found
+
+
+def _shared(structure: Structure) -> set[tuple[int, int]]:
+    return {use for uses in readers(structure).values() if len(uses) > 1 for use in uses}
+
+
+def new_biases(structure: Structure) -> list[Layer]:
+    """The layers whose bias a refit may create, widen or copy."""
+    net, shared, found = structure.net, _shared(structure), []
+    for layer in structure.layers.values():
+        slot = layer.bias_slot(net)
+        own = net.constant(net.nodes[slot[0]].input(slot[1])) if slot else None
+        if slot in shared or own is None or own.size < layer.units:
+            found.append(layer)
+    return found
 
 
 def shared_weights(structure: Structure) -> set[int]:
     """The keys of the layers whose weight something else reads too."""
-    shared = {use for uses in _readers(structure).values() if len(uses) > 1 for use in uses}
+    shared = _shared(structure)
     return {key for key, layer in structure.layers.items() if (key, layer.kernel.weight) in shared}

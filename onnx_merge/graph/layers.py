@@ -7,6 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..errors import ModelError
+from .export import storage_type
 from .kernels import Kernel, kernel_of
 from .net import Net, Node
 from .observed import Observed
@@ -46,13 +47,18 @@ class Layer:
         scale, bias = self._scale_and_bias(net, len(table))
         return table if (scale == 1).all() else table * scale.astype(table.dtype)[:, None, None], bias
 
-    def write(self, net: Net, table: Array, bias: Array) -> None:
-        """Store a table and bias of the layer's present shape. Creates a bias where one is needed."""
+    def write(self, net: Net, table: Array, bias: Array, exact: bool = False) -> None:
+        """Store a table and bias of the layer's present shape. Creates a bias where one is needed.
+
+        Unless `exact`, a weight that was stored in 16 bits and cast is rounded to them, so that it can stay so.
+        """
         dtype = (net.stored.get(name := self.weight_name(net)) or net.derived[name]).dtype
         scale, old = self._scale_and_bias(net, len(table))
         if (scale != 1).any():
             table = table * np.divide(1, scale, np.zeros_like(scale), where=scale != 0)[:, None, None]
         weight = self._cast(self.kernel.from_table(table), dtype)
+        if not exact and (stored := storage_type(net, name)) != dtype:
+            weight = self._cast(weight, stored).astype(dtype)
         if (change := bias - old).any():
             self._shift(net, change, dtype)
         net.put(self.key, self.kernel.weight, weight)

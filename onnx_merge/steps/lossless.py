@@ -3,22 +3,35 @@
 import numpy as np
 
 from ..arrays import Array
+from ..graph import growth
 from ..graph.groups import Group
 from ..graph.layers import Layer, WeightOverflow
 from ..graph.net import Net
+from ..graph.surgery import narrow
 from .facts import Facts
 from .job import Job
 
 
 def reduce(job: Job, net: Net) -> tuple[Net, Array]:
     """The net at full width, with each deleted unit's effect folded into its consumers, and the units that stay."""
-    fixed = set(job.fixed)
+    structure, fixed = job.structure, set(job.fixed)
     while True:
         reducer = _Reducer(job, net, fixed)
         try:
-            return reducer.run()
+            result, alive = reducer.run()
         except WeightOverflow:  # the sum of two float16 weights may not be one; leave those units alone
-            fixed |= {group for group in job.structure.groups if reducer.folding in group.columns}
+            fixed |= {group for group in structure.groups if reducer.folding in group.columns}
+            continue
+        cut = [group for group in structure.groups if not alive[group.units].all()]
+        if not cut or not growth.excess(structure, narrow(result, structure, alive)):
+            return result, alive
+        shared = growth.sharing(structure)
+        causes = {group: growth.COPIED for group in cut if group in shared}
+        widened = [group for group in cut if growth.is_widened(structure, group)]
+        for group, reason in (causes or dict.fromkeys(widened or cut, growth.GROWS)).items():
+            fixed.add(group)
+            if not (job.options.shrinks or job.options.searches):  # a target may still cut enough
+                job.fixed[group] = group.frozen = reason
 
 
 class _Reducer:
@@ -99,7 +112,7 @@ class _Reducer:
             for column in np.flatnonzero(moving & ~constant & (carriers >= 0)):
                 table[:, carriers[column]] += table[:, column] * (scale[column] / scale[carriers[column]])
             table[:, moving] = 0
-            layer.write(self.net, table, bias)
+            layer.write(self.net, table, bias, exact=True)
         self.needed &= ~gone
 
     def _alive(self) -> Array:

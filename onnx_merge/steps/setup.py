@@ -8,6 +8,7 @@ from ..data.inputs import Input, describe
 from ..data.read import read
 from ..data.samples import Samples
 from ..errors import DataError, ModelError
+from ..graph import cost, growth
 from ..graph.groups import Structure
 from ..graph.net import Net
 from ..graph.observed import Observed
@@ -18,6 +19,7 @@ from ..runtime.probe import batching_engine, observe
 from .job import Job
 
 DEFAULT_SAMPLES = 10_000
+MILD_SHARE = 0.9  # of its width, which a target that sets none may leave a group
 
 
 def set_up(net: Net, engine: Engine, options: Options, progress: Progress) -> tuple[Job, Samples | None]:
@@ -32,6 +34,8 @@ def set_up(net: Net, engine: Engine, options: Options, progress: Progress) -> tu
     progress("Analysing the graph", 0, 1)
     feed, seen, other = _observe(engine, net, inputs, real, rng)
     structure = Structure(net, seen)
+    if options.shrinks or options.searches:
+        _leave_shared(structure, options)
     taps = find_taps(structure)
     stacking = None
     if taps and all(spec.batched and feed[spec.name].shape[0] == 1 for spec in inputs):
@@ -39,6 +43,19 @@ def set_up(net: Net, engine: Engine, options: Options, progress: Progress) -> tu
         stacking = batching_engine(engine, structure, taps, [feed, varied])
     feeds = [feed] if other is None else [feed, other]
     return Job(options, progress, stacking or engine, structure, inputs, taps, feeds, stacking is not None), real
+
+
+def _leave_shared(structure: Structure, options: Options) -> None:
+    """Freezes the groups whose copies of a shared weight would outweigh what they lose. `--params` counts copies."""
+    if not (shared := growth.sharing(structure)):
+        return
+    size = cost.params(structure, 0)
+    share = 0 if options.params else options.retention or max(options.layer.values(), default=MILD_SHARE)
+    free = [group for group in structure.groups if not group.frozen]
+    for group in (group for group in free if group in shared):
+        cut = [other in shared[group] and other in free for other in structure.groups]
+        if size(np.where(cut, np.maximum(1, share * size.full), size.full)) > size(size.full):
+            group.frozen = growth.COPIED
 
 
 def _observe(
