@@ -1,4 +1,4 @@
-"""Measures how long a model takes in onnxruntime."""
+"""Measures how long models take in onnxruntime."""
 
 from statistics import median
 from time import perf_counter
@@ -6,16 +6,34 @@ from time import perf_counter
 from ..arrays import Feed
 from .engine import Session
 
-SECONDS = 0.05
-LEAST_RUNS = 3
+SECONDS = 0.02  # of one round
+ROUNDS = 5
+LEAST_ROUNDS, PATIENCE = 3, 2.0  # slow models get fewer rounds, after this many seconds
 
 
-def latency(session: Session, feed: Feed) -> float:
-    """The median time of a run, in milliseconds."""
-    times: list[float] = []
+def _time(session: Session, feed: Feed) -> float:
     start = perf_counter()
-    while len(times) < LEAST_RUNS or perf_counter() - start < SECONDS:
-        before = perf_counter()
-        session.run(feed)
-        times.append(perf_counter() - before)
-    return 1000 * median(times)
+    session.run(feed)
+    return 1000 * (perf_counter() - start)
+
+
+def latencies(before: Session, after: Session, feed: Feed) -> tuple[tuple[float, float], tuple[float, float, float]]:
+    """Each model's median milliseconds, and the lowest, median and highest of after/before over the rounds.
+
+    The two take turns at every run, so that other load on the machine slows both alike. Both should have run before.
+    """
+    rounds: list[tuple[float, float]] = []
+    start = perf_counter()
+    while len(rounds) < (ROUNDS if perf_counter() - start < PATIENCE else LEAST_ROUNDS):
+        times: dict[Session, list[float]] = {before: [], after: []}
+        end = perf_counter() + SECONDS
+        while not times[before] or perf_counter() < end:
+            for session in (after, before) if (len(rounds) + len(times[before])) % 2 else (before, after):
+                times[session].append(_time(session, feed))
+        rounds.append((median(times[before]), median(times[after])))
+    ratios = [new / old for old, new in rounds]
+    return (median(old for old, _ in rounds), median(new for _, new in rounds)), (
+        min(ratios),
+        median(ratios),
+        max(ratios),
+    )

@@ -1,8 +1,8 @@
-"""Checks the model exactly as it will be written: the full checker, then runs in onnxruntime at two sizes."""
+"""Checks the model exactly as it will be written: the full checker, then runs in onnxruntime at several sizes."""
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,31 @@ from ..arrays import Feed
 from ..data.samples import Batch
 from ..errors import ModelError
 from ..graph.export import Parts, export
-from ..graph.net import RANDOM_OPS, Net
+from ..graph.groups import Structure
+from ..graph.growth import excess
+from ..graph.net import Net
 from ..model.load import MAX_FILE_BYTES, Loaded
 from ..model.save import write_external
 from ..model.validate import check_result
-from ..runtime.engine import Engine
-from ..runtime.latency import latency
+from ..runtime.engine import RunError, Session
+from ..runtime.latency import latencies
+from ..runtime.probe import unlike_sizes
 from ..runtime.stages import Stages
 from .job import Job
 
 EXTERNAL_FROM_BYTES = 2**28  # a result this large keeps its weights apart, if the input did
+COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
+JUMPING = {
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "NonMaxSuppression",
+    "NonZero",
+    "Round",
+    "DynamicQuantizeLinear",
+    "QuantizeLinear",
+}
+LOOSE, EXACT = 0.05, 0.005  # relative to an output's norm
 
 
 @dataclass
@@ -31,22 +46,32 @@ class Verified:
     content: bytes | None  # None where the weights go into a file of their own
     bytes: int
     latency_ms: tuple[float, float]
+    latency_ratio: tuple[float, float, float]  # after/before: the lowest, median and highest of several rounds
 
 
-def verify(job: Job, loaded: Loaded, net: Net) -> Verified:
-    engine, parts = replace(job.engine, rebatched=frozenset()), export(net)
+def verify(job: Job, loaded: Loaded, net: Net, lossless: bool = False) -> Verified:
+    """A `lossless` result must also give the original's values, at every size tried. So must one without a target."""
+    options = job.options
+    lossless |= not (options.shrinks or options.searches or options.sparsity or (options.round_to or 1) > 1)
+    engine, parts, structure = replace(job.engine, rebatched=frozenset()), export(net), job.structure
+    if growth := excess(structure, net):
+        raise ModelError(f"narrowing grew the model {growth}, so nothing was written; --params limits its size")
     lean = loaded.bytes > 2**30
-    source = loaded.source if isinstance(loaded.source, Path) else export(loaded.net)
-    with _materialised(source, loaded.bytes > MAX_FILE_BYTES - 2**24) as (model, _):
-        before, slow = _run(engine, model, job.feeds, lean)
+    linked = isinstance(loaded.source, Path) and loaded.source.is_symlink() and loaded.weight_files
+    source = loaded.source if isinstance(loaded.source, Path) and not linked else export(loaded.net)
     limit = EXTERNAL_FROM_BYTES if loaded.weight_files else MAX_FILE_BYTES - 2**24
-    with _materialised(parts, parts.weight_bytes + parts.model.ByteSize() > limit) as (model, size):
+    with ExitStack() as stack:
+        model, size = stack.enter_context(_materialised(parts, parts.weight_bytes + parts.model.ByteSize() > limit))
         check_result(model)
-        after, fast = _run(engine, model, job.feeds, lean)
-    for old, new in zip(before, after):
-        _compare_shapes(job, old, new)
-    _compare_values(job, engine, net, after[0])
-    return Verified(parts, model if isinstance(model, bytes) else None, size, (slow, fast))
+        after = engine.open(model, lean=lean)
+        (measured,) = Stages(engine, net, [Batch.of(job.feeds[0])], []).fetch(steady := _steady_outputs(structure))
+        if name := _differing(steady, measured, after.run(job.feeds[0]), LOOSE):
+            raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
+        before = engine.open(stack.enter_context(_materialised(source, loaded.bytes > limit))[0], lean=lean)
+        for feed in [*job.feeds, *unlike_sizes(job.inputs, job.feeds[0])]:
+            _compare(structure, before, after, feed, steady if lossless else [])
+        times = latencies(before, after, job.feeds[0])
+    return Verified(parts, model if isinstance(model, bytes) else None, size, *times)
 
 
 @contextmanager
@@ -61,42 +86,42 @@ def _materialised(source: Path | Parts, external: bool) -> Iterator[tuple[bytes 
             yield Path(folder, "model.onnx"), sum(file.stat().st_size for file in Path(folder).iterdir())
 
 
-def _run(engine: Engine, model: bytes | Path, feeds: list[Feed], lean: bool) -> tuple[list[dict[str, Any]], float]:
-    session = engine.open(model, lean=lean)
-    return [session.run(feed) for feed in feeds], latency(session, feeds[0])
+def _steady_outputs(structure: Structure) -> list[str]:
+    """The float outputs that rounding can move only a little."""
+    net = structure.net
+    return [
+        name
+        for name in net.outputs
+        if structure.seen.is_float(name) and not any(n.op in JUMPING or net.is_random(n) for n in net.upstream([name]))
+    ]
 
 
-def _depends_on(job: Job, name: str, ops: set[str]) -> bool:
-    return any(node.op in ops for node in job.structure.net.upstream([name]))
-
-
-def _compare_shapes(job: Job, old: dict[str, Any], new: dict[str, Any]) -> None:
-    for name, y in old.items():
-        if not isinstance(y, np.ndarray):
-            continue
-        counted = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
-        if y.shape != new[name].shape and not _depends_on(job, name, counted):
-            raise ModelError(f"narrowing changed the shape of the output '{name}', so nothing was written")
-        if y.dtype.kind == "f" and np.isfinite(y).all() and not np.isfinite(new[name]).all():
-            raise ModelError(f"after narrowing, the output '{name}' overflows {y.dtype}, so nothing was written")
-
-
-def _compare_values(job: Job, engine: Engine, net: Net, written: dict[str, Any]) -> None:
-    """The error was measured on `net`, so the exported model must compute what `net` does."""
-    unsteady = RANDOM_OPS | {
-        "ArgMax",
-        "ArgMin",
-        "TopK",
-        "NonMaxSuppression",
-        "NonZero",
-        "Dropout",
-        "Round",
-        "DynamicQuantizeLinear",
-        "QuantizeLinear",
-    }
-    names = [name for name in net.outputs if job.structure.seen.is_float(name) and not _depends_on(job, name, unsteady)]
-    (values,) = Stages(engine, net, [Batch.of(job.feeds[0])], []).fetch(names)
+def _differing(names: list[str], old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str | None:
     for name in names:
-        expected, found = (np.nan_to_num(y.astype(float), posinf=0, neginf=0) for y in (values[name], written[name]))
-        if expected.shape != found.shape or np.linalg.norm(expected - found) > 0.05 * np.linalg.norm(expected) + 1e-4:
-            raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
+        a, b = (np.nan_to_num(y[name].astype(float), posinf=0, neginf=0) for y in (old, new))
+        if a.shape != b.shape or np.linalg.norm(a - b) > tolerance * np.linalg.norm(a) + 1e-4:
+            return name
+    return None
+
+
+def _compare(structure: Structure, before: Session, after: Session, feed: Feed, equal: list[str]) -> None:
+    """Where the original runs, so must the result: with the same shapes, and the same values in `equal`."""
+    try:
+        old = {name: y for name, y in before.run(feed).items() if isinstance(y, np.ndarray) and y.size}
+    except RunError:
+        return
+    if not old:
+        return
+    ending = f"on inputs of shape {', '.join(str(list(x.shape)) for x in feed.values())}, so nothing was written"
+    try:
+        new = after.run(feed)
+    except RunError as error:
+        raise ModelError(f"the narrowed model fails {ending}: {error}") from error
+    for name, y in old.items():
+        if y.shape != new[name].shape and not any(node.op in COUNTING for node in structure.net.upstream([name])):
+            raise ModelError(f"narrowing changed the shape of the output '{name}' {ending}")
+        if y.dtype.kind == "f" and np.isfinite(y).all() and not np.isfinite(new[name]).all():
+            raise ModelError(f"after narrowing, the output '{name}' overflows {y.dtype} {ending}")
+    half = any(dtype.name in ("float16", "bfloat16") for dtype in structure.seen.dtype.values())
+    if moved := _differing([name for name in equal if name in old], old, new, LOOSE if half else EXACT):
+        raise ModelError(f"deleting dead units changed the output '{moved}' {ending}; --keep leaves a group alone")
