@@ -4,21 +4,24 @@ import errno
 import os
 import warnings
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx
+from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
 from . import pipeline
-from .data import folder
 from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, callers, translated
-from .model import save
-from .model.load import ModelSource
-from .options import Options, Progress
-from .report.model import Report
+from .io import save
+from .io.load import ModelSource
+from .options import Options
+from .progress import Progress, listener
+from .report.document import Report
+from .runtime.engine import Engine
 
 T = TypeVar("T")
 
@@ -26,9 +29,9 @@ T = TypeVar("T")
 class Result:
     """A validated model, and the report of how it was made."""
 
-    def __init__(self, outcome: pipeline.Outcome, data_files: list[Path]) -> None:
+    def __init__(self, outcome: pipeline.Outcome) -> None:
         self.report: Report = outcome.report
-        self._outcome, self._data_files = outcome, data_files
+        self._outcome = outcome
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -42,13 +45,15 @@ class Result:
         _guarded(lambda: self._save(Path(path)))
 
     def _save(self, path: Path) -> None:
-        save.check_apart(path, self._data_files)
+        save.check_apart(path, self.report.data_files)
         verified, protected = self._outcome.verified, self._outcome.weight_files
         if path.resolve() in protected:
             raise OutputError(f"cannot write '{path}': it holds the input's weights")
         with save.staged(path) as file:
             if verified.content is None:
-                save.write_external(verified.parts, file, save.data_file_name(path, {*protected, *self._data_files}))
+                save.write_external(
+                    verified.parts, file, save.data_file_name(path, {*protected, *self.report.data_files})
+                )
             else:
                 file.write_bytes(verified.content)
 
@@ -58,14 +63,13 @@ def compress(model: ModelSource, *, progress: Progress | None = None, **options:
 
     The keywords match the command's options: `retention`, `params`, `macs`, `max_error`, `data`, `samples`, `seed`,
     `input_shape`, `input_range`, `image_mean`, `image_std`, `method`, `cluster`, `sparsity`, `keep`, `layer`,
-    `round_to`, `task`, `provider` and `threads`; `gamma`, `epsilon` and `ridge` tune the methods. With no target, the
+    `round_to`, `task`, `effort`, `provider` and `threads`; `gamma`, `epsilon` and `ridge` tune the methods. With no target, the
     reduction is lossless. `progress` is called with a task, the steps done and their total.
 
     Raises an `OnnxMergeError`, or whatever `data` or `progress` raised.
     """
     checked = Options.of(options)
-    outcome = _run(pipeline.compress, model, checked, progress)
-    return Result(outcome, _guarded(lambda: folder.files(checked.data)))
+    return Result(_run(pipeline.compress, model, checked, progress))
 
 
 def inspect(model: ModelSource, *, predict: bool = False, progress: Progress | None = None, **options: Any) -> Report:
@@ -85,10 +89,12 @@ def _run(job: Callable[..., T], model: object, options: Options, progress: Progr
         raise UsageError(f"progress must be a function (task, done, total), not {progress!r}")
 
     def work() -> T:
-        with threadpool_limits(options.threads):
-            return job(model, options, partial(callers, progress or (lambda *_: None)))
+        listener.set(partial(callers, progress) if progress else None)
+        threads = options.threads or cpu_count()  # which heeds a container's limit
+        with threadpool_limits(threads):
+            return job(model, options, Engine.named(options.provider, threads))
 
-    return _guarded(work)
+    return _guarded(lambda: copy_context().run(work))
 
 
 def _guarded(work: Callable[[], T]) -> T:

@@ -1,7 +1,9 @@
 """Array types, and arrays that wait on disk until they are read."""
 
 import tempfile
+import threading
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -9,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .settings import SETTINGS
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
@@ -35,16 +39,16 @@ class Lazy:
         return self.size * self.dtype.itemsize
 
 
-class Shelf:
-    """Holds arrays in memory up to `cap` bytes, and the rest in one nameless temporary file.
+class Store:
+    """Holds arrays in memory up to half the memory cap, and the rest in one nameless temporary file.
 
     Space of either kind is reused once the `Lazy` that `keep` returned is dropped.
     """
 
-    def __init__(self, cap: int) -> None:
-        self._room = cap
+    def __init__(self) -> None:
+        self._room = SETTINGS.memory // 2
         self._file: Any = None
-        self._end = 0
+        self._end, self._reading = 0, threading.Lock()
         self._gaps: list[tuple[int, int]] = []  # (length, offset)
 
     def keep(self, array: Array) -> Lazy:
@@ -60,7 +64,7 @@ class Shelf:
         else:
             self._gaps.remove(gap)
         if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the shelf)
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the store)
             weakref.finalize(self, self._file.close)
         self._file.seek(gap[1])
         self._file.write(raw(array))
@@ -73,8 +77,9 @@ class Shelf:
         self._room += size
 
     def _read(self, offset: int, into: Array) -> Array:
-        self._file.seek(offset)
-        self._file.readinto(raw(into))
+        with self._reading:
+            self._file.seek(offset)
+            self._file.readinto(raw(into))
         return into
 
 
@@ -85,3 +90,8 @@ def raw(array: Array) -> memoryview:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.name in ("float16", "float32", "float64", "bfloat16")
+
+
+def generator(seed: int, purpose: str) -> np.random.Generator:
+    """Random numbers that do not depend on what was drawn for any other purpose."""
+    return np.random.default_rng([seed, zlib.crc32(purpose.encode())])

@@ -10,10 +10,10 @@ from typing import Any, TextIO
 
 import click
 
-from .errors import OnnxMergeError, OutputError, UsageError, translated
-from .options import CLUSTERINGS, METHODS, TASKS, Options, Progress
-from .report.model import check_suffix
-from .report.words import printable
+from .errors import OnnxMergeError, OutputError, UsageError, printable, translated
+from .options import CLUSTERINGS, METHODS, TASKS, Options, check_suffix
+from .progress import Progress
+from .settings import EFFORTS
 
 FILE = click.Path(path_type=Path, readable=False)
 EPILOG = "Exit codes: 0 written; 1 unusable model or data; 2 usage; 3 target unreachable or gate failed."
@@ -67,6 +67,7 @@ class _Command(click.Command):
     metavar="NAME",
     help="What the outputs are, where the tool's own reading is wrong.",
 )
+@click.option("--effort", type=click.Choice(list(EFFORTS)), help="How hard to win accuracy back.  [default: normal]")
 @click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: CPU]")
 @click.option("--threads", type=int, metavar="N", help="Threads for onnxruntime and BLAS.  [default: all cores]")
 @click.option("--inspect", is_flag=True, help="List the groups and the smallest reachable size; write no model.")
@@ -124,7 +125,7 @@ def _run(source: Path, out: Path | None, page: Path | None, quiet: bool, options
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from . import api
     from .data import folder
-    from .model.save import check_apart, check_writable, staged
+    from .io.save import check_apart, check_writable, staged
 
     for path in filter(None, (out, page)):
         check_apart(path, folder.files(options["data"]))

@@ -1,5 +1,6 @@
 """Every failure that the library raises, with the command's exit code for it."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -63,3 +64,8 @@ def one_line(error: object, limit: int = 400) -> str:
     """Another library's message, fit to be part of ours."""
     text = " ".join(str(error).split())
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def printable(text: str) -> str:
+    """Control and direction characters as escapes, so that a name cannot drive a terminal or reorder a line."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text)

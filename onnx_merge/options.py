@@ -5,9 +5,11 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .errors import UsageError
+from .settings import EFFORTS
 
 METHODS = ("auto", "m-av", "m-logit", "l1", "l2", "random")
 CLUSTERINGS = ("weight", "activation")
@@ -15,7 +17,6 @@ TASKS = ("classification", "regression", "embedding", "detection", "segmentation
 MAX_SAMPLES = 1_000_000
 
 T = TypeVar("T")
-Progress = Callable[[str, int, int], None]  # task, done, total
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Options:
     layer: Mapping[str, float] = field(default_factory=dict)
     round_to: int | None = None
     task: str | None = None
+    effort: str = "normal"
     provider: str | None = None
     threads: int | None = None
     gamma: tuple[float, float, float] = (1.0, 1.0, 1.0)
@@ -112,6 +114,7 @@ class Options:
             ("method", str, lambda v: v in METHODS, f"one of {', '.join(METHODS)}"),
             ("cluster", str, lambda v: v in CLUSTERINGS, " or ".join(CLUSTERINGS)),
             ("task", str, lambda v: v in TASKS, f"one of {', '.join(TASKS)}"),
+            ("effort", str, lambda v: v in EFFORTS, f"one of {', '.join(EFFORTS)}"),
             ("provider", str, lambda v: True, "a name"),
             ("keep", list, lambda v: all(isinstance(x, str) for x in v), "a pattern or a list of patterns"),
             ("epsilon", Real, lambda v: 0 < v < 0.5, "between 0 and 0.5"),
@@ -134,6 +137,12 @@ class Options:
             raise UsageError("--input-shape takes no negative sizes")
         if not all(-math.inf < low <= high < math.inf for low, high in self.input_range.values()):
             raise UsageError("--input-range takes finite LO,HI, the lower first")
+
+
+def check_suffix(report: Path) -> str:
+    if report.suffix.lower() not in (".json", ".html"):
+        raise UsageError(f"--report takes a file that ends in .json or .html, not '{report}'")
+    return report.suffix.lower()
 
 
 def _flag(name: str) -> str:

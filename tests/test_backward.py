@@ -5,7 +5,7 @@ import pytest
 from helpers import build, change, normal, run
 from test_conv import GEOMETRIES
 
-from onnx_merge.model.load import load
+from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.backward import Backward
 from onnx_merge.runtime.engine import Engine

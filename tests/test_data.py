@@ -10,7 +10,7 @@ from PIL import Image
 
 from onnx_merge import DataError, compress
 from onnx_merge.data import images
-from onnx_merge.data.inputs import Input
+from onnx_merge.graph.inputs import Input
 from onnx_merge.data.read import read
 
 FLOAT = np.dtype(np.float32)

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnx_merge import ModelError, OnnxMergeError, OutputError, compress
 from onnx_merge.graph import groups, net
-from onnx_merge.model import load
+from onnx_merge.io import load
 from onnx_merge.runtime import engine, stages
 from onnx_merge.steps import verify
 

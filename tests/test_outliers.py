@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_merge.data import images
-from onnx_merge.data.inputs import Input
+from onnx_merge.graph.inputs import Input
 from onnx_merge.data.read import read
 
 N = 1000

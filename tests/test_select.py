@@ -40,13 +40,13 @@ def test_one_of_each_pair_of_twins_stays():
 @pytest.mark.parametrize("share", [0.1, 0.3, 0.7])
 def test_allocation_is_near_the_best(share):
     widths = np.arange(1, 17)
-    menus = [allocate.Menu(widths, weight * (16 / widths - 1)) for weight in (1, 10, 0.1)]
+    offers = [allocate.Offer(widths, weight * (16 / widths - 1)) for weight in (1, 10, 0.1)]
     unit = [{at: 1 / 16} for at in range(3)]
     cost = Cost(np.full(3, 16), [Term(100, unit[0], {}), Term(256, unit[0], unit[1]), Term(256, unit[1], unit[2])])
     limit = share * cost(cost.full)
-    chosen = allocate.within_budget(menus, [(cost, limit)])
+    chosen = allocate.within_budget(offers, [(cost, limit)])
     best = min(
-        allocate.loss_at(menus, w) for w in map(np.array, itertools.product(widths, repeat=3)) if cost(w) <= limit
+        allocate.loss_at(offers, w) for w in map(np.array, itertools.product(widths, repeat=3)) if cost(w) <= limit
     )
     assert cost(chosen) <= limit
-    assert allocate.loss_at(menus, chosen) <= 1.15 * best
+    assert allocate.loss_at(offers, chosen) <= 1.15 * best

@@ -5,7 +5,7 @@ import pytest
 from helpers import SAMPLES, build, conv, dense, normal, relative_error, run, weights
 
 from onnx_merge import ModelError, compress
-from onnx_merge.model.load import load
+from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.steps.levels import infer_levels

@@ -7,9 +7,10 @@ import numpy as np
 
 from ..arrays import Array, Feed, Lazy
 from ..errors import DataError
+from ..graph.inputs import Input
+from ..runtime.masks import real_tokens
+from ..runtime.samples import Block
 from . import tokens
-from .inputs import Input
-from .samples import Block
 
 MAX_SAMPLE_BYTES = 2**30
 
@@ -37,7 +38,7 @@ def block(arrays: Mapping[str, Lazy], inputs: list[Input], origin: str, whole_fe
             spec.name: _cast(_take(given[spec.name].read(), *layout[spec.name], rows), spec, origin) for spec in specs
         }
         if missing := [spec for spec in inputs if spec.name not in feed]:
-            mask = tokens.real_tokens({name: x[:, 0] for name, x in feed.items() if x.ndim == 3})
+            mask = real_tokens({name: x[:, 0] for name, x in feed.items() if x.ndim == 3})
             feed |= {spec.name: tokens.companion(spec, len(rows), length, mask) for spec in missing}
         return {spec.name: feed[spec.name] for spec in inputs}
 

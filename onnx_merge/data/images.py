@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..errors import DataError, UsageError, one_line
-from .inputs import Input
+from ..graph.inputs import Input
 
 SUFFIXES = {
     *(".apng", ".avif", ".bmp", ".dib", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pfm", ".pgm"),

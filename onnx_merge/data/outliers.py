@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from ..arrays import Array
-from .samples import Samples
+from ..runtime.samples import Samples
 
 SMALLEST_CODE = 99  # smaller values are flags, pixels or signals, however quiet their neighbours
 GAP = 20  # the largest draw of a light tail is never this many times the second largest

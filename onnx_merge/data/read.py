@@ -15,15 +15,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..arrays import Array, Lazy, Shelf
+from ..arrays import Array, Lazy, Store
 from ..errors import CallerError, DataError, callers, one_line
+from ..graph.inputs import Input
+from ..runtime.samples import Block, Samples
 from . import folder, images, outliers
 from .fit import block
-from .inputs import Input
-from .samples import Block, Samples
 from .table import read_table
 
-FEED_BYTES_IN_MEMORY = 2**28
 MOST_NAMED = 5  # of the samples that are left out
 
 
@@ -105,10 +104,10 @@ def _sources(feed: Any) -> dict[str, Lazy]:
 
 
 def _from_feeds(feeds: Iterable[tuple[str, dict[str, Lazy]]], inputs: list[Input], limit: int) -> Iterator[Block]:
-    shelf, total = Shelf(FEED_BYTES_IN_MEMORY), 0
+    store, total = Store(), 0
     for origin, feed in feeds:
         # Copies, since a loader may fill the same buffer for every feed.
-        held = {name: shelf.keep(np.array(x.read())) for name, x in feed.items()}
+        held = {name: store.keep(np.array(x.read())) for name, x in feed.items()}
         yield (found := block(held, inputs, origin, whole_feed=True))
         if (total := total + found.count) >= limit:
             return

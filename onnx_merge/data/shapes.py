@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..arrays import Feed
+from ..graph.inputs import Input
 from . import tokens
 from .fit import check_size
-from .inputs import Input
 
 IMAGE_SIDES = (224, 256, 320, 640, 128, 96, 64, 32, 28, 299, 384, 416, 512)
 LENGTHS = (32, 16, 64, 128, 8, 256, 512, 1024, 16000, 4, 2, 1)

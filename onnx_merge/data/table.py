@@ -9,8 +9,8 @@ import numpy as np
 
 from ..arrays import Array, Feed
 from ..errors import DataError
+from ..graph.inputs import Input
 from . import tokens
-from .inputs import Input
 
 SEPARATORS = "\t;|, "
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)

@@ -1,61 +1,49 @@
-"""Synthetic inputs fitted to a few real ones: blends, mirror images and shifts, with noise of the right size."""
-
-from collections.abc import Mapping
+"""Variations of samples, each in a way that suits its kind: blends of numbers, shifts of pictures, swaps of tokens."""
 
 import numpy as np
 
 from ..arrays import Array, Feed
-from .samples import Samples
+from ..runtime.masks import is_mask, real_tokens
+from ..settings import SETTINGS
 from .shapes import image_axis
-from .synthetic import Integers, Numbers
-
-POOL_BYTES = 2**26
-ALL_NOISE_BELOW = 100  # with this few real samples, some variations are noise alone
 
 
-class Variations:
-    def __init__(self, real: Samples, sources: Mapping[str, Numbers | Integers], known: int) -> None:
-        """`real` must be of one shape."""
-        size = sum(x.nbytes for x in real[:1].feed().values())
-        self._pool = real[: max(2, POOL_BYTES // max(size, 1))].stacked()
-        self._sources, self._noise = sources, min(1.0, (ALL_NOISE_BELOW / known) ** 0.5)
-        self._moments = {}
-        for name, pool in self._pool.items():
-            if pool.dtype.kind == "f" and pool.size:
-                x = pool[:256].astype(np.float32)
-                mean = x.mean(0) if len(x) > 1 else x.mean()
-                self._moments[name] = mean, (x - mean).std()
-
-    def draw(self, rng: np.random.Generator, count: int) -> Feed:
-        first, second = rng.integers(len(next(iter(self._pool.values()))), size=(2, count))
-        noise = np.minimum(1, rng.uniform(0, 1.3 * self._noise, count)).astype(np.float32)
-        feed = {}
-        for name, pool in self._pool.items():
-            x, source = pool[first], self._sources.get(name)
-            share = noise.reshape(-1, *[1] * (x.ndim - 1))
-            if name in self._moments:
-                x = _blend(x.astype(np.float32, copy=False), pool[second].astype(np.float32, copy=False), rng)
-                if isinstance(source, Numbers) and source.shape == x.shape[1:] and self._noise > 0.25:
-                    mean, deviation = self._moments[name]
-                    x = mean + np.sqrt(1 - share**2) * (x - mean) + share * deviation * source.deviations(rng, count)
-            elif isinstance(source, Integers) and x.ndim > 2 and x.shape[-1] > 2:
-                swapped = rng.random(x.shape) < share / 2
-                swapped[..., 0] = False  # a start token
-                x[swapped] = rng.choice(source.draw(rng, count).ravel(), swapped.sum())
-            feed[name] = x.astype(pool.dtype, copy=False)
-        return feed
+def is_flag(name: str, x: Array) -> bool:
+    """Whether an input must stay as it is: a mask by its name, no numbers, or two values at most."""
+    return is_mask(name) or not x.size or x.dtype.kind not in "fiu" or bool(((x == x.min()) | (x == x.max())).all())
 
 
-def _blend(x: Array, other: Array, rng: np.random.Generator) -> Array:
-    if (channels := image_axis(x.shape[1:])) is not None and x.shape[channels + 1] == 3:
-        _move(x, (3, 4) if channels == 1 else (2, 3), rng)
-    other -= x
-    other *= rng.uniform(0, 0.5, (len(x), *[1] * (x.ndim - 1))).astype(np.float32)
-    return np.add(x, other, out=x)
+def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
+    """Mix a little of each `second` sample into the `first`. Arrays are `[samples, *shape]`, and are overwritten."""
+    count = len(next(iter(first.values())))
+    share = (SETTINGS.blend * rng.random(count) ** 2).astype(np.float32)
+    for name, x in first.items():
+        amount = share.reshape(-1, *[1] * (x.ndim - 1))
+        if is_flag(name, x):
+            continue
+        if (channels := image_axis(x.shape[1:])) is not None:
+            x = _moved(x, channels + 1, rng)
+        if x.dtype.kind == "f" or channels is not None:
+            first[name] = (x + amount * (second[name].astype(np.float32, copy=False) - x)).astype(x.dtype, copy=False)
+        elif x.ndim == 3 and x.shape[2] > 2:
+            masks = [
+                real_tokens({key: value[:, 0] for key, value in feed.items() if value.ndim > 1})
+                for feed in (first, second)
+            ]
+            swapped = rng.random(x.shape) < amount
+            for mask in (mask for mask in masks if mask is not None and mask.shape[1] == x.shape[2]):
+                swapped &= np.roll(mask, -1, 1)[:, None] * mask[:, None] > 0  # neither an end token nor padding
+            np.copyto(x, second[name], where=swapped)
+    return first
 
 
-def _move(x: Array, axes: tuple[int, int], rng: np.random.Generator) -> None:
-    """Mirror and shift colour pictures in place, by up to an eighth of a side."""
-    for chunk in np.array_split(x, min(len(x), 32)):
-        shifts = [int(rng.integers(-(x.shape[axis] // 8), x.shape[axis] // 8 + 1)) for axis in axes]
-        chunk[:] = np.roll(np.flip(chunk, axes[1]) if rng.random() < 0.5 else chunk, shifts, axes)
+def _moved(x: Array, channels: int, rng: np.random.Generator) -> Array:
+    """Pictures shifted by up to an eighth of a side. Those in colour are photographs, which may be mirrored too."""
+    rows, columns = (axis for axis in (2, 3, 4) if axis != channels)
+    colour = x.shape[channels] == 3
+    for chunk in np.array_split(x, min(len(x), 16)):
+        for axis in (rows, columns):
+            reach = (size := x.shape[axis]) // (8 if colour else 16)
+            places = np.pad(np.arange(size), reach, "reflect")[rng.integers(2 * reach + 1) :][:size]
+            chunk[:] = chunk.take(places[:: -1 if colour and axis == columns and rng.random() < 0.5 else 1], axis)
+    return x

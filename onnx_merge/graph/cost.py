@@ -10,7 +10,7 @@ from ..methods.cost import Cost, Factor, Term
 from .groups import Structure
 from .layers import Layer
 from .net import Node
-from .rules import ORT
+from .ops import ORT
 
 Shape = tuple[int, ...]
 

@@ -138,7 +138,7 @@ def _compact(net: Net, name: str) -> Lazy | None:
         return None
     with np.errstate(over="ignore"):
         half = weight.read().astype(stored)
-    return net.shelf.keep(half) if np.array_equal(half.astype(np.float32), weight.read()) else None
+    return net.store.keep(half) if np.array_equal(half.astype(np.float32), weight.read()) else None
 
 
 def _declare(net: Net, model: onnx.ModelProto, weights: dict[str, Lazy], edited: set[str]) -> None:
@@ -159,9 +159,9 @@ def _declare(net: Net, model: onnx.ModelProto, weights: dict[str, Lazy], edited:
         if value.name in edited:
             value.type.CopyFrom(helper.make_tensor_type_proto(_element_type(w := weights[value.name]), w.shape))
         elif value.name in net.resized and dims:
-            axis, kept, total = net.resized[value.name]
+            axis, kept = net.resized[value.name]
             if dims[axis].dim_value > 0:
-                dims[axis].dim_value = dims[axis].dim_value * kept // total
+                dims[axis].dim_value = dims[axis].dim_value * int(kept.sum()) // len(kept)
     for field, values in (("input", inputs), ("value_info", infos)):
         graph.ClearField(field)
         getattr(graph, field).extend(values)

@@ -13,7 +13,7 @@ from ..arrays import Array
 from .layers import Layer, find_layers
 from .net import Net, subgraphs
 from .observed import Observed
-from .rules import QUANTISED, is_quantised, trace
+from .ops import QUANTISED, is_quantised, trace
 from .tracer import Tracer, varying
 
 MAX_WIDTH = 16384

@@ -56,12 +56,18 @@ class Layer:
         scale, old = self._scale_and_bias(net, len(table))
         if (scale != 1).any():
             table = table * np.divide(1, scale, np.zeros_like(scale), where=scale != 0)[:, None, None]
-        weight = self._cast(self.kernel.from_table(table), dtype)
-        if not exact and (stored := storage_type(net, name)) != dtype:
-            weight = self._cast(weight, stored).astype(dtype)
+        self.put(net, (self.key, self.kernel.weight), self.kernel.from_table(table), exact)
         if (change := bias - old).any():
             self._shift(net, change, dtype)
-        net.put(self.key, self.kernel.weight, weight)
+
+    def put(self, net: Net, slot: tuple[int, int], values: Array, exact: bool = False) -> None:
+        """Store one of the layer's constants, in the type that it has."""
+        dtype = (net.stored.get(name := net.nodes[slot[0]].inputs[slot[1]]) or net.derived[name]).dtype
+        net.put(*slot, self._cast(values, dtype if exact else storage_type(net, name)).astype(dtype, copy=False))
+
+    def scale(self, net: Net) -> Array:
+        """What each row of the stored weight is multiplied by."""
+        return self._scale_and_bias(net, len(self.kernel.table(net.array(self.weight_name(net)))))[0]
 
     def bias_slot(self, net: Net) -> tuple[int, int] | None:
         """The node and input that take a change of bias. The input may be absent yet; a bare MatMul has none."""

@@ -8,10 +8,9 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from ..arrays import Array, Lazy, Shelf
+from ..arrays import Array, Lazy, Store
 
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-EDITED_WEIGHTS_IN_MEMORY = 2**29
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -77,9 +76,9 @@ class Net:
         self.stored = stored  # initializers
         self.derived: dict[str, Lazy] = {}  # node outputs that depend on constants alone
         self.origin: dict[str, str] = {}  # edited constant -> the value that it replaces
-        self.resized: dict[str, tuple[int, int, int]] = {}  # narrowed value -> axis, kept, total
+        self.resized: dict[str, tuple[int, Array]] = {}  # narrowed value -> its axis, and a mask of what stays
         self.fused: dict[str, onnx.NodeProto] = {}  # see fusion.py
-        self.shelf = Shelf(EDITED_WEIGHTS_IN_MEMORY)
+        self.store = Store()
         self.opset = next((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), 0)
         self.defaults: set[str] = set()  # initializers that a caller may override; see defaults.py
         self.sparse = {tensor.values.name: tensor for tensor in shell.graph.sparse_initializer}
@@ -165,7 +164,7 @@ class Net:
     def add_constant(self, replaces: str, value: Array | Lazy) -> str:
         name = self.fresh_name(f"{replaces}_merged")
         self.origin[name] = replaces
-        self.stored[name] = value if isinstance(value, Lazy) else self.shelf.keep(value)
+        self.stored[name] = value if isinstance(value, Lazy) else self.store.keep(value)
         return name
 
     def put(self, key: int, index: int, value: Array | Lazy) -> None:
@@ -173,7 +172,7 @@ class Net:
         node = self.nodes[key]
         old = node.input(index)
         if old in self.origin:
-            self.stored[old] = value if isinstance(value, Lazy) else self.shelf.keep(value)
+            self.stored[old] = value if isinstance(value, Lazy) else self.store.keep(value)
         else:
             self.rewire(key, index, self.add_constant(old or f"{node.outputs[0]}_input{index}", value))
 

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from ..arrays import Array
 from .net import Net, Node, subgraphs
 from .observed import Observed
-from .rules import ORT, is_pointwise
+from .ops import ORT, is_pointwise
 from .sizes import Dim, Size, quotient
 
 Dims = Sequence[Dim | None]  # None where nothing is known

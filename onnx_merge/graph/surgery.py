@@ -1,12 +1,23 @@
 """Deletes units: the one place where a net changes shape."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..arrays import Array, Lazy
-from .groups import Structure
+from .groups import Group, Structure
 from .kernels import Kernel
 from .net import Net
 from .tracer import varying
+
+
+@dataclass
+class Narrowed:
+    """A net, and which units of the one that was loaded stay."""
+
+    net: Net
+    alive: Array
+    clusters: dict[Group, Array] | None = None  # for each unit of a group, the survivor that it was merged into
 
 
 def narrow(net: Net, structure: Structure, alive: Array) -> Net:
@@ -37,7 +48,7 @@ def narrow(net: Net, structure: Structure, alive: Array) -> Net:
         edit(editor)
     for name, labels in structure.trace.labels.items():
         if kept := editor.kept(labels):
-            result.resized[name] = (kept[0], int(kept[1].sum()), len(kept[1]))
+            result.resized[name] = kept
     return result
 
 

@@ -6,10 +6,9 @@ from math import prod
 from .groups import Structure
 from .layers import Layer
 from .net import Node
-from .rules import is_pointwise
+from .ops import is_pointwise
 
 _PASSING = ("Identity", "Dropout", "Reshape")
-_SCALING = (*_PASSING, "Flatten", "Squeeze", "Relu", "GlobalAveragePool")
 
 
 class Surroundings:
@@ -51,13 +50,6 @@ class Surroundings:
 
     def is_rectified(self, layer: Layer) -> bool:
         return [reader.op for reader in self._readers(self.sum_of(layer))] == ["Relu"]
-
-    def scores(self, layer: Layer, value: str) -> bool:
-        """Whether `value` is the layer's units and no more, at most rectified and pooled."""
-        net = self._structure.net
-        while value != layer.output and (node := net.source(value)) and node.op in _SCALING:
-            value = node.inputs[0]
-        return value == layer.output
 
     def downstream(self, layers: Collection[Layer]) -> set[Layer]:
         reached = {layer.output for layer in layers}

@@ -10,10 +10,10 @@ from .cost import Cost
 
 
 @dataclass(frozen=True)
-class Menu:
-    """The widths that a group may take, ascending, and the loss at each."""
+class Offer:
+    """The sizes that one thing may take, such as a group's widths, ascending; and the predicted loss at each."""
 
-    widths: Array
+    sizes: Array
     loss: Array
 
 
@@ -53,24 +53,24 @@ def fits(limits: Sequence[Limit], widths: Array) -> bool:
     return all(cost(widths) <= limit for cost, limit in limits)
 
 
-def widths_at(menus: Sequence[Menu], choice: Array) -> Array:
-    return np.array([menu.widths[at] for menu, at in zip(menus, choice)])
+def sizes_at(offers: Sequence[Offer], choice: Array) -> Array:
+    return np.array([offer.sizes[at] for offer, at in zip(offers, choice)])
 
 
-def loss_at(menus: Sequence[Menu], widths: Array) -> float:
-    return float(sum(np.interp(width, menu.widths, menu.loss) for menu, width in zip(menus, widths)))
+def loss_at(offers: Sequence[Offer], widths: Array) -> float:
+    return float(sum(np.interp(width, offer.sizes, offer.loss) for offer, width in zip(offers, widths)))
 
 
-def within_budget(menus: Sequence[Menu], limits: Sequence[Limit]) -> Array:
+def within_budget(offers: Sequence[Offer], limits: Sequence[Limit]) -> Array:
     """The widths of least loss that meet every limit. The smallest widths must meet them."""
-    choice = _search(menus, limits, lambda widths: not fits(limits, widths), take_larger=False)
-    return widths_at(menus, _top_up(menus, limits, choice))
+    choice = _search(offers, limits, lambda widths: not fits(limits, widths), take_larger=False)
+    return sizes_at(offers, _top_up(offers, limits, choice))
 
 
-def within_loss(menus: Sequence[Menu], costs: Sequence[Cost], loss: float) -> Array:
+def within_loss(offers: Sequence[Offer], costs: Sequence[Cost], loss: float) -> Array:
     """The cheapest widths whose predicted loss is at most `loss`."""
-    limits = [(cost, cost(cost.full)) for cost in costs]
-    return widths_at(menus, _search(menus, limits, lambda widths: loss_at(menus, widths) <= loss, take_larger=True))
+    limits = [(cost, cost.whole) for cost in costs]
+    return sizes_at(offers, _search(offers, limits, lambda widths: loss_at(offers, widths) <= loss, take_larger=True))
 
 
 def _prices(limits: Sequence[Limit], widths: Array) -> Array:
@@ -82,16 +82,18 @@ def _prices(limits: Sequence[Limit], widths: Array) -> Array:
     )
 
 
-def _search(menus: Sequence[Menu], limits: Sequence[Limit], large: Callable[[Array], bool], take_larger: bool) -> Array:
+def _search(
+    offers: Sequence[Offer], limits: Sequence[Limit], large: Callable[[Array], bool], take_larger: bool
+) -> Array:
     """Bisect the exchange rate between loss and cost. A unit's price depends on its neighbours, so repeat."""
-    size = max(len(menu.widths) for menu in menus)
-    table = np.array([np.pad(menu.widths, (0, size - len(menu.widths)), "edge") for menu in menus])
-    loss = np.array([np.pad(menu.loss, (0, size - len(menu.loss)), "edge") for menu in menus])
-    at, point = np.arange(len(menus)), table[:, -1].astype(float)
+    size = max(len(offer.sizes) for offer in offers)
+    table = np.array([np.pad(offer.sizes, (0, size - len(offer.sizes)), "edge") for offer in offers])
+    loss = np.array([np.pad(offer.loss, (0, size - len(offer.loss)), "edge") for offer in offers])
+    at, point = np.arange(len(offers)), table[:, -1].astype(float)
     for round_ in range(6):
         priced = _prices(limits, point)[:, None] * table
         low, high = -60.0, 60.0
-        choice = np.array([len(menu.widths) - 1 if take_larger else 0 for menu in menus])
+        choice = np.array([len(offer.sizes) - 1 if take_larger else 0 for offer in offers])
         for _ in range(30):
             middle = (low + high) / 2
             trial = np.argmin(loss + np.exp(middle) * priced, 1)
@@ -105,30 +107,30 @@ def _search(menus: Sequence[Menu], limits: Sequence[Limit], large: Callable[[Arr
     return choice
 
 
-def _top_up(menus: Sequence[Menu], limits: Sequence[Limit], choice: Array) -> Array:
+def _top_up(offers: Sequence[Offer], limits: Sequence[Limit], choice: Array) -> Array:
     """Spend what is left, a step at a time, where a step gains the most for its price."""
-    choice, widths = choice.copy(), widths_at(menus, choice)
-    open_ = {at for at, menu in enumerate(menus) if choice[at] + 1 < len(menu.widths)}
+    choice, widths = choice.copy(), sizes_at(offers, choice)
+    open_ = {at for at, offer in enumerate(offers) if choice[at] + 1 < len(offer.sizes)}
     while open_:
         prices = _prices(limits, widths)
         gains = {
-            at: -np.diff(menus[at].loss[choice[at] :][:2])[0]
-            / (np.diff(menus[at].widths[choice[at] :][:2])[0] * prices[at])
+            at: -np.diff(offers[at].loss[choice[at] :][:2])[0]
+            / (np.diff(offers[at].sizes[choice[at] :][:2])[0] * prices[at])
             for at in open_
         }
         for best in sorted(gains, key=lambda at: (-gains[at], at)):
             wider = widths.copy()
-            wider[best] = menus[best].widths[choice[best] + 1]
+            wider[best] = offers[best].sizes[choice[best] + 1]
             if grew := fits(limits, wider):
                 choice[best], widths = choice[best] + 1, wider
-            if not grew or choice[best] + 1 == len(menus[best].widths):
+            if not grew or choice[best] + 1 == len(offers[best].sizes):
                 open_.remove(best)
             if grew:
                 break
     return choice
 
 
-def equal_ratios(menus: Sequence[Menu], full: Array, costs: Sequence[Cost]) -> list[Menu]:
-    """Menus whose best allocation keeps the same share of every group, for methods that predict no loss."""
-    prices = _prices([(cost, cost(cost.full)) for cost in costs], full)
-    return [Menu(m.widths, p * d * np.log(m.widths[-1] / m.widths)) for m, p, d in zip(menus, prices, full)]
+def equal_ratios(allowed: Sequence[Array], costs: Sequence[Cost]) -> list[Offer]:
+    """Offers whose best allocation keeps the same share of every group, for methods that predict no loss."""
+    prices = _prices([(cost, cost.whole) for cost in costs], costs[0].full) * costs[0].full
+    return [Offer(widths, price * np.log(widths[-1] / widths)) for widths, price in zip(allowed, prices)]

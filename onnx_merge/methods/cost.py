@@ -51,6 +51,10 @@ class Cost:
         stays = np.bincount(self._pairs[0], ~copied[self._pairs[1]], len(self._original_sizes)) > 0
         return float(self._fixed + sizes[copied].sum() + self._original_sizes[stays].sum())
 
+    @property
+    def whole(self) -> float:
+        return self(self.full)
+
     def prices(self, widths: Array) -> Array:
         """What one more unit of each group costs."""
         total = np.zeros(len(self.full))

@@ -9,17 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from ..arrays import Array
+from . import solve
 
 
 def cluster(features: Array, count: int, parts: Array, seed: int, threads: int | None = None) -> Array:
     """k-means on standardised features, with equally many clusters in each part, and none empty."""
     from sklearn.cluster import KMeans  # deferred: the import takes about a second
 
-    features = features - features.mean(0)
+    features = features - features.mean(0, dtype=float)
     spread = features.std(0)
     features = (features / np.where(spread > 0, spread, 1)).astype(np.float32)
     labels, names = np.zeros(len(features), int), np.unique(parts)
@@ -39,8 +40,8 @@ def _compressed(features: Array) -> Array:
     """The same distances in no more coordinates than there are points."""
     if features.shape[1] <= 2 * len(features):
         return features
-    values, vectors = linalg.eigh(features @ features.T, driver="evd")
-    return vectors * np.sqrt(np.maximum(values, 0))
+    values, vectors = solve.spectrum(features @ features.T)
+    return vectors * np.sqrt(values)
 
 
 def cluster_sums(values: Array, labels: Array, weights: Array | None = None) -> Array:
@@ -104,7 +105,7 @@ def inverse_regression(
     design[:, :-1] = inputs
     gram = design.T @ design
     gram[np.diag_indices_from(gram)] += ridge + 1e-13 * gram.diagonal()
-    solution = linalg.cho_solve(linalg.cho_factor(gram), (targets @ design).T).T
+    solution = solve.solve(gram, (targets @ design).T).T
     return solution[:, :-1], solution[:, -1]
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from scipy import fft
 
 from ..arrays import Array
+from ..settings import SETTINGS
+from . import solve
 
-CHROMA = 0.45  # the part of a colour that one channel has for itself
-LARGE_LAYER = 64
-LEAVES = 48
 LEAF_GRID = 112  # larger pictures are laid out at this size, and stretched
 
 
@@ -20,7 +19,7 @@ def _coloured(rng: np.random.Generator, count: int, channels: int, rest: Sequenc
     own = rng.standard_normal((count, channels, *rest), np.float32)
     if channels != 3:
         return own
-    return CHROMA * own + (1 - CHROMA**2) ** 0.5 * rng.standard_normal((count, 1, *rest), np.float32)
+    return SETTINGS.chroma * own + (1 - SETTINGS.chroma**2) ** 0.5 * rng.standard_normal((count, 1, *rest), np.float32)
 
 
 def _filtered(x: Array, axes: Sequence[int], power: float) -> Array:
@@ -56,16 +55,16 @@ def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> A
     )
     pairs = np.triu_indices(len(sides))
     powers = np.vstack([places[pairs[0]] * places[pairs[1]], places, np.ones_like(places[:1])])
-    radius = np.sort(0.1 * rng.uniform(0.05, 1, (count, LEAVES)) ** -0.8)  # the smallest lie on top
-    turn = np.linalg.qr(rng.standard_normal((count, LEAVES, len(sides), len(sides))))[0]
-    axes = turn / (radius[..., None, None] * np.exp(0.6 * rng.standard_normal((count, LEAVES, 1, len(sides)))))
-    form, centre = axes @ axes.swapaxes(2, 3), rng.uniform(-1, 1, (count, LEAVES, len(sides), 1))
+    radius = np.sort(0.1 * rng.uniform(0.05, 1, (count, SETTINGS.leaves)) ** -0.8)  # the smallest lie on top
+    turn = np.linalg.qr(rng.standard_normal((count, SETTINGS.leaves, len(sides), len(sides))))[0]
+    axes = turn / (radius[..., None, None] * np.exp(0.6 * rng.standard_normal((count, SETTINGS.leaves, 1, len(sides)))))
+    form, centre = axes @ axes.swapaxes(2, 3), rng.uniform(-1, 1, (count, SETTINGS.leaves, len(sides), 1))
     pull = form @ centre
     quadratic = form[..., *pairs] * (2 - np.equal(*pairs))
     terms = np.concatenate([quadratic, -2 * pull[..., 0], (pull * centre).sum(2)], 2).astype(np.float32)
     terms[:, -1] = 0  # the last leaf is the background
     top = np.stack([((powers.T @ leaves.T) < 1).argmax(1) for leaves in terms])
-    colours = 0.85 * _coloured(rng, count, channels, [LEAVES]) + 0.35 * _coloured(rng, count, channels, [1])
+    colours = 0.85 * _coloured(rng, count, channels, [SETTINGS.leaves]) + 0.35 * _coloured(rng, count, channels, [1])
     flat = np.take_along_axis(colours, top[:, None], 2).reshape(count, channels, *sides)
     for axis, (side, full) in enumerate(zip(sides, shape[1:]), 2):
         flat = flat.take(np.arange(full) * side // full, axis)
@@ -85,11 +84,12 @@ def shaping(weights: Array) -> tuple[Array, Array]:
     Training grows a weight along each direction about as the data's deviation along it. The first matrix follows
     that, less the bulk of singular values that random initialisation leaves in a large layer; the second is flatter.
     """
+    weights = weights / (np.abs(weights).max() or 1)
     few = len(weights) < weights.shape[1]
-    values, vectors = np.linalg.eigh(weights @ weights.T if few else weights.T @ weights)
-    values = np.maximum(values, 1e-10 * values[-1] + 1e-30)
+    values, vectors = solve.spectrum(weights @ weights.T if few else weights.T @ weights)
+    values = np.maximum(values, 1e-10 * values[0] + 1e-30)
     directions = vectors.T @ weights / np.sqrt(values)[:, None] if few else vectors.T
-    bulk = np.median(values) * (len(values) >= LARGE_LAYER)
+    bulk = np.median(values) * (len(values) >= 64)
     variances = np.maximum(values - 1.5 * bulk, 0.1 * bulk), values**0.75
     learned, flatter = (directions * np.sqrt(v * weights.shape[1] / v.sum(dtype=float))[:, None] for v in variances)
     return learned.astype(np.float32), flatter.astype(np.float32)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import jinja2
 
-from .model import Report
-from .words import findings, measures, printable
+from ..errors import printable
+from .model import Record
+from .words import findings, measures
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Frame:
         return round(self.lower - min(error / self.top, 1) * (self.lower - self.upper), 1)
 
 
-def page(report: Report) -> str:
+def page(report: Record) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

@@ -2,15 +2,10 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-
 SCHEMA_VERSION = 1
-SUFFIXES = (".json", ".html")
 
 
 @dataclass
@@ -48,6 +43,8 @@ class Inputs:
     real_held_out: int
     guesses: list[str]
     sha256: str | None
+    found: int = 0
+    skipped: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -60,7 +57,7 @@ class Point:
 
 
 @dataclass
-class Report:
+class Record:
     version: str
     model: str | None
     model_sha256: str
@@ -73,6 +70,9 @@ class Report:
     after: Size | None = None
     inputs: Inputs | None = None
     lossless: bool | None = None
+    task: str | None = None
+    latency_ratio: list[float] | None = None
+    estimated_drop: float | None = None
     error: float | None = None
     agreement: float | None = None
     variety: float | None = None
@@ -86,33 +86,6 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
-
-    def to_html(self) -> str:
-        from .html import page  # deferred, as are the other views: most runs use one at most
-
-        return page(self)
-
-    def __str__(self) -> str:
-        from .text import summary
-
-        return summary(self)
-
-    def render(self, path: str | os.PathLike[str]) -> bytes:
-        """The content for a `.json` or `.html` file."""
-        return (self.to_json() if check_suffix(Path(path)) == ".json" else self.to_html()).encode(errors="replace")
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        from ..model.save import staged
-
-        content = self.render(path)
-        with staged(Path(path)) as file:
-            file.write_bytes(content)
-
-
-def check_suffix(path: Path) -> str:
-    if path.suffix.lower() not in SUFFIXES:
-        raise UsageError(f"--report takes a file that ends in .json or .html, not '{path}'")
-    return path.suffix.lower()
 
 
 def _plain(value: Any) -> Any:

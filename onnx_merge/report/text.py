@@ -5,8 +5,9 @@ import io
 from rich.console import Console
 from rich.table import Table
 
-from .model import Report
-from .words import findings, measures, printable
+from ..errors import printable
+from .model import Record
+from .words import findings, measures
 
 
 def _table(headers: list[str], rows: list[list[str]], text_columns: set[int]) -> Table:
@@ -18,7 +19,7 @@ def _table(headers: list[str], rows: list[list[str]], text_columns: set[int]) ->
     return table
 
 
-def summary(report: Report) -> str:
+def summary(report: Record) -> str:
     """Names are never cut or wrapped, so that they can be copied into `--keep` and `--layer`."""
     done, rows = report.after is not None, []
     for group in report.groups:

@@ -1,14 +1,9 @@
 """The phrases that the text summary and the page share."""
 
-import unicodedata
 from dataclasses import dataclass
 
-from .model import Report
-
-
-def printable(text: str) -> str:
-    """Control and direction characters as escapes, so that a name cannot drive a terminal or reorder a line."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text)
+from ..errors import printable
+from .model import Record
 
 
 @dataclass(frozen=True)
@@ -19,7 +14,7 @@ class Measure:
     share: float | None
 
 
-def measures(report: Report) -> list[Measure]:
+def measures(report: Record) -> list[Measure]:
     """Each size of the original, beside the result's or, for an inspection, the smallest reachable."""
     other, rows = report.after or report.smallest, []
     for label, name in (
@@ -32,7 +27,10 @@ def measures(report: Report) -> list[Measure]:
         show = "{:,}"
         if name == "latency_ms":
             show = "{:.3g} ms" if (before or 0) < 100 else "{:,.0f} ms"
-        if before is not None:
+        if name == "latency_ms" and report.latency_ratio:
+            low, middle, high = report.latency_ratio
+            rows.append(Measure(f"Latency ({low:.0%} to {high:.0%})", show.format(before), show.format(after), middle))
+        elif before is not None:
             rows.append(
                 Measure(
                     label,
@@ -44,31 +42,24 @@ def measures(report: Report) -> list[Measure]:
     return rows
 
 
-def findings(report: Report) -> list[str]:
-    """The error, the inputs that it was measured on, and any remarks."""
+def findings(report: Record) -> list[str]:
+    """The task, the error, the inputs that it was measured on, and any remarks."""
     lines = []
+    if report.task:
+        lines.append(f"Task: {report.task}{'' if report.options['task'] else ' (--task sets another)'}.")
     if report.error is not None and report.inputs:
-        agreement = "" if report.agreement is None or report.lossless else f", top-1 agreement {report.agreement:.1%}"
-        real = report.inputs.real_held_out
-        kind = (
-            "real inputs"
-            if real == report.inputs.held_out
-            else f"inputs, {real} of them real"
-            if real
-            else "synthetic inputs"
-        )
-        error = f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}{agreement}"
-        lines.append(f"{error}, on {report.inputs.held_out:,} held-out {kind}.")
+        figures = [f"Error {report.error:.3g}{' (lossless)' if report.lossless else ''}"]
+        if report.agreement is not None:
+            name = "confident cells kept" if report.task == "detection" else "top-1 agreement"
+            figures.append(f"{name} {report.agreement:.1%}")
+        kind = "real" if report.inputs.real_held_out else "synthetic"
+        lines.append(f"{', '.join(figures)}, on {report.inputs.held_out:,} held-out {kind} inputs.")
+        if kind == "synthetic" and not report.lossless:
+            lines.append("The loss on real inputs is unknown. Pass a few hundred with --data, or score the result.")
     if report.objection:
         lines.append(f"Without --max-error this would be refused: {report.objection}.")
     if inputs := report.inputs:
-        counts = [
-            f"{count:,} {kind}" for count, kind in ((inputs.real, "real"), (inputs.synthetic, "synthetic")) if count
-        ]
-        advice = (
-            " Real ones (--data) give a better model and a truer error."
-            if not inputs.real and not report.lossless
-            else ""
-        )
-        lines += [f"Inputs: {' and '.join(counts)}.{advice}", *(f"Guessed: {guess}." for guess in inputs.guesses)]
+        counts = [f"{n:,} {kind}" for n, kind in ((inputs.real, "real"), (inputs.synthetic, "synthetic")) if n]
+        lines.append(f"Inputs: {' and '.join(counts)}{f'; {inputs.found:,} were read' * (inputs.found > inputs.real)}.")
+        lines += [f"Skipped: {phrase}." for phrase in inputs.skipped] + [f"Guessed: {x}." for x in inputs.guesses]
     return [printable(line) for line in lines + [f"Note: {remark}." for remark in report.remarks]]

@@ -59,11 +59,13 @@ class Session:
 @dataclass(frozen=True)
 class Engine:
     provider: str = CPU
-    threads: int | None = None
-    rebatched: frozenset[int] = frozenset()  # Reshape nodes whose literal batch of 1 is read as "any"
+    threads: int = 1
+    rebatched: frozenset[str] = frozenset()  # outputs of the Reshape nodes whose literal batch of 1 is read as "any"
+    lean: bool = False  # onnxruntime makes no second, packed copy of the weights
+    pooled: bool = True  # a session keeps its working memory between runs
 
     @classmethod
-    def named(cls, provider: str | None, threads: int | None) -> "Engine":
+    def named(cls, provider: str | None, threads: int) -> "Engine":
         available = ort.get_available_providers()
         wanted = (provider or CPU).lower()
         for name in available:
@@ -74,18 +76,17 @@ class Engine:
             f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}{steps}"
         )
 
-    def open(
-        self, model: bytes | Path, optimise: bool = True, lean: bool = False, weights: Feed | None = None
-    ) -> Session:
-        """With `lean`, onnxruntime makes no second, packed copy of the weights. It copies the external `weights`."""
+    def open(self, model: bytes | Path, optimise: bool = True, weights: Feed | None = None) -> Session:
+        """onnxruntime copies the external `weights`."""
         options = ort.SessionOptions()
         if weights:
             values = [ort.OrtValue.ortvalue_from_numpy(weight) for weight in weights.values()]
             options.add_external_initializers(list(weights), values)
         options.log_severity_level = FATAL_ONLY
-        options.intra_op_num_threads = self.threads or 0
+        options.intra_op_num_threads = self.threads
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = self.pooled
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would starve BLAS
-        options.add_session_config_entry("session.disable_prepacking", str(int(lean)))
+        options.add_session_config_entry("session.disable_prepacking", str(int(self.lean or not optimise)))
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         with _translated(ModelError, "load the model"):
@@ -121,17 +122,17 @@ class Engine:
                 graph.initializer.append(numpy_helper.from_array(net.array(name), name))
         graph.sparse_initializer.extend(t for t in net.shell.graph.sparse_initializer if t.values.name in read)
         for node in nodes:
-            graph.node.append(_any_batch(net, node, graph) if node.key in self.rebatched else node.proto)
+            graph.node.append(_any_batch(net, node, graph) if node.outputs[0] in self.rebatched else node.proto)
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
         _seed(model)
-        session = self.open(model.SerializeToString(), optimise, not optimise, weights)
+        session = self.open(model.SerializeToString(), optimise, weights)
         if foreign := session.foreign:
             for output in (output for output in graph.output if output.name in foreign):
                 graph.node.append(
                     helper.make_node("Cast", [output.name], [output.name + AS_FLOAT], to=onnx.TensorProto.FLOAT)
                 )
                 output.name += AS_FLOAT
-            session = self.open(model.SerializeToString(), optimise, not optimise, weights)
+            session = self.open(model.SerializeToString(), optimise, weights)
             session.foreign = foreign
         return session
 

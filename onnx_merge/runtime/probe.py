@@ -6,16 +6,15 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from ..arrays import Feed, Lazy, Shelf, is_float
-from ..data.inputs import Input
-from ..data.samples import Batch
+from ..arrays import Feed, Lazy, Store, is_float
 from ..graph.groups import Structure
+from ..graph.inputs import Input
 from ..graph.net import Net, subgraphs
 from ..graph.observed import Observed
+from ..graph.ops import is_quantised
 from ..graph.proof import prove
-from ..graph.rules import is_quantised
-from ..graph.taps import Tap
 from .engine import Engine, RunError
+from .samples import Batch
 from .stages import Stages
 
 NODES_PER_RUN = 256
@@ -39,7 +38,7 @@ def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.n
 def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[Observed, Feed | None]:
     """Fills in `net.derived`. Also returns the feed of another size that the net accepted, if any."""
     constant, by_value = _dependence(net)
-    seen, shelf, derived = Observed(), Shelf(2**28), {}
+    seen, store, derived = Observed(), Store(), {}
 
     def record(name: str, value: Lazy) -> None:
         seen.shape[name], seen.dtype[name] = value.shape, value.dtype
@@ -56,7 +55,7 @@ def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[
     for name, array in all_values(engine, net, feed):
         record(name, Lazy.of(array))
         if name in constant:
-            derived[name] = shelf.keep(array)
+            derived[name] = store.keep(array)
     net.derived = derived
     prove(net, seen)
     for other in _other_sizes(inputs, feed):
@@ -129,11 +128,11 @@ def _other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
             yield other
 
 
-def batching_engine(engine: Engine, structure: Structure, taps: list[Tap], singles: list[Feed]) -> Engine | None:
+def batching_engine(engine: Engine, structure: Structure, names: list[str], singles: list[Feed]) -> Engine | None:
     """An engine that runs many samples at once, even where the export fixed the batch at 1; None if none can."""
-    net, seen, names = structure.net, structure.seen, [tap.name for tap in taps]
+    net, seen = structure.net, structure.seen
     literal = frozenset(
-        node.key
+        node.outputs[0]
         for node in net.nodes.values()
         if node.op == "Reshape" and net.constant(node.inputs[1]) and not net.constant(node.outputs[0])
         and seen.entry(node.inputs[1], 0) == 1 and seen.shape[node.inputs[0]][:1] == (1,)

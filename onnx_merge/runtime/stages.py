@@ -1,20 +1,18 @@
 """Advances batches through a net stage by stage, so that each node sees each batch once."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Lazy, Shelf
-from ..data.samples import Batch
-from ..data.tokens import is_mask
+from ..arrays import Lazy, Store
 from ..graph.net import Net, Node
+from ..settings import SETTINGS
 from .engine import Engine, Session
-
-ACTIVATION_BYTES = 2**29  # held in memory; the rest waits on disk
-STAGE_WEIGHT_BYTES = 2**29
+from .masks import is_mask
+from .samples import Batch
 
 
 @dataclass
@@ -37,13 +35,12 @@ class Stages:
         net: Net,
         batches: Sequence[Batch],
         goals: Iterable[str],
-        shelf: Shelf | None = None,
-        pinned: Collection[str] = (),
+        store: Store | None = None,
         optimise: bool = True,
     ) -> None:
-        """`goals` are the furthest values that will be fetched. `pinned` values stay for a second visit."""
+        """`goals` are the furthest values that will be fetched."""
         self.engine, self.net, self.batches = engine, net, batches
-        self.shelf, self._pinned, self._optimise = shelf or Shelf(ACTIVATION_BYTES), set(pinned), optimise
+        self.store, self._optimise = store or Store(), optimise
         self._users: dict[str, list[int]] = {}
         for node in net.upstream(goals):
             for name in node.reads:
@@ -76,9 +73,7 @@ class Stages:
             later = {name for rest in stages[number + 1 :] for node in rest for name in node.reads}
             done, last = first.done | {node.key for node in stage}, number == len(stages) - 1
             made = [name for node in stage for name in node.outputs if name]
-            live = {
-                n for n in (*first.values, *made) if n in self._pinned or not done.issuperset(self._users.get(n, ()))
-            }
+            live = {n for n in (*first.values, *made) if not done.issuperset(self._users.get(n, ()))}
             wanted = live | later | set(names)
             session: Session | None = None
             for batch, position in cohort:
@@ -103,7 +98,7 @@ class Stages:
         return self.engine.part(self.net, stage, given, outputs, self._optimise)
 
     def _keep(self, value: Any) -> Any:
-        return self.shelf.keep(value) if isinstance(value, np.ndarray) else value
+        return self.store.keep(value) if isinstance(value, np.ndarray) else value
 
     def _divide(self, nodes: list[Node]) -> list[list[Node]]:
         """Runs of nodes whose weights fit in memory together."""
@@ -111,7 +106,7 @@ class Stages:
         total = 0
         for node in nodes:
             size = sum(value.nbytes for name in node.reads if (value := self.net.constant(name)))
-            if total and size and total + size > STAGE_WEIGHT_BYTES:
+            if total and size and total + size > SETTINGS.memory:
                 stages.append([])
                 total = 0
             stages[-1].append(node)

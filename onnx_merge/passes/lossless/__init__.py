@@ -1,0 +1,1 @@
+"""The lossless reduction: deletes constant, duplicate and unused units without changing any output."""

@@ -1,0 +1,135 @@
+"""The dead-neuron reduction: a forward search for constant units, a backward search for unused ones, then deletion.
+
+Duplicates go with the constants, since both fold into their consumers.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from ...arrays import Array
+from ...graph import growth
+from ...graph.groups import Group, Structure
+from ...graph.layers import Layer, WeightOverflow
+from ...graph.net import Net
+from ...graph.surgery import Narrowed, narrow
+from ...progress import track
+from ...runtime.runner import Runner
+from .facts import Facts
+
+
+def reduce(
+    structure: Structure, runner: Runner, net: Net, whole: Collection[Group]
+) -> tuple[Narrowed, dict[Group, str]]:
+    """The net at full width, with each deleted unit's effect folded into its consumers.
+
+    Also returns the groups that stay whole because the model would grow.
+    """
+    fixed, notes = set(whole), dict[Group, str]()
+    while True:
+        reducer = _Reducer(structure, runner, net, fixed)
+        try:
+            result, alive = reducer.run()
+        except WeightOverflow:  # the sum of two float16 weights may not be one; leave those units alone
+            fixed |= {group for group in structure.groups if reducer.folding in group.columns}
+            continue
+        cut = [group for group in structure.groups if not alive[group.units].all()]
+        if not cut or not growth.excess(structure, narrow(result, structure, alive)):
+            return Narrowed(result, alive), notes
+        shared = growth.sharing(structure)
+        causes = {group: growth.COPIED for group in cut if group in shared}
+        widened = [group for group in cut if growth.is_widened(structure, group)]
+        notes |= causes or dict.fromkeys(widened or cut, growth.GROWS)
+        fixed.update(notes)
+
+
+class _Reducer:
+    def __init__(self, structure: Structure, runner: Runner, net: Net, fixed: set[Group]) -> None:
+        self.structure, self.net = structure, net.copy()
+        self.facts = Facts(structure, runner, net, fixed)
+        self.folding: Layer | None = None
+        self.free = [group for group in structure.groups if group not in fixed]
+        self.deletable = np.zeros(structure.unit_count, bool)
+        for group in self.free:
+            self.deletable[group.units] = True
+        self.needed = np.ones(structure.unit_count, bool)
+        self.links: dict[Layer, Array | None] = {}  # which [row, column] cells are nonzero; None if nearly all
+
+    def run(self) -> tuple[Net, Array]:
+        while True:
+            count = self.needed.sum()
+            self._search_forward()
+            self._search_backward()
+            self._fold()
+            if self.needed.sum() == count:
+                return self.net, self._alive()
+
+    def _search_forward(self) -> None:
+        for step in track("Finding dead units", self.structure.trace.steps):
+            if not isinstance(step, Layer):
+                self.facts.add_step(step)
+                continue
+            table, bias = step.read(self.net)
+            self.facts.add_layer(step, table, bias)
+            links = np.asarray(table.any(2))
+            self.links[step] = None if links.mean() > 0.99 and links.any(0).all() else links
+
+    def _used_columns(self, layer: Layer) -> Array:
+        rows, columns = self.structure.masks(layer, self.needed)
+        links = self.links[layer]
+        return columns & (rows.any() if links is None else links[rows].any(0))
+
+    def _search_backward(self) -> None:
+        """Drop the units that no needed unit reads, from the outputs back."""
+        while True:
+            count = self.needed.sum()
+            for group in reversed(self.free):
+                used = [self._used_columns(layer)[at].any(1) for layer, at in group.columns.items()]
+                self.needed[group.units] = np.any(used, 0)
+            if self.needed.sum() == count:
+                return
+
+    def _carriers(self, layer: Layer) -> Array:
+        """For each column, the one that can carry its weights: itself if no other can, and -1 if none is needed."""
+        labels, units = self.structure.trace.columns[layer.key], self.structure.column_units(layer)
+        assert units is not None
+        base, part = self.facts.base[labels], np.arange(layer.inputs) // (layer.inputs // layer.kernel.parts)
+        order = np.lexsort((units, -np.abs(self.facts.scale[labels]), ~self.needed[units], part, base))
+        leads = np.append(True, (np.diff(base[order]) != 0) | (np.diff(part[order]) != 0))
+        carriers = np.empty_like(order)
+        carriers[order] = order[leads][np.cumsum(leads) - 1]
+        idle = ~self._used_columns(layer) | self.facts.is_bias(layer)
+        carrying = np.isin(np.arange(layer.inputs), carriers[~idle])
+        return np.where(idle & ~carrying, -1, carriers)
+
+    def _fold(self) -> None:
+        """Drop the units whose every column can go into a bias or into another column."""
+        consumers = {layer: self._carriers(layer) for group in self.free for layer in group.columns}
+        gone = self.needed & self.deletable
+        for layer, carriers in consumers.items():
+            units = self.structure.unit[self.structure.trace.columns[layer.key]]
+            gone[units[carriers == np.arange(layer.inputs)]] = False
+        for layer, carriers in consumers.items():
+            labels = self.structure.trace.columns[layer.key]
+            if not (moving := gone[self.structure.unit[labels]]).any():
+                continue
+            self.folding, scale = layer, self.facts.scale[labels]
+            table, bias = layer.read(self.net)
+            table = table.astype(float)
+            constant = moving & self.facts.is_bias(layer)
+            bias = bias + table[:, constant].sum(2) @ scale[constant]
+            for column in np.flatnonzero(moving & ~constant & (carriers >= 0)):
+                table[:, carriers[column]] += table[:, column] * (scale[column] / scale[carriers[column]])
+            table[:, moving] = 0
+            layer.write(self.net, table, bias, exact=True)
+        self.needed &= ~gone
+
+    def _alive(self) -> Array:
+        """The needed units, and as many others as keep each part of a group equally wide and not empty."""
+        alive = self.needed.copy()
+        for group in self.free:
+            parts = [group.units[group.parts == part] for part in range(group.part_count)]
+            width = max(1, *(alive[units].sum() for units in parts))
+            for units in parts:
+                alive[units[np.argsort(~alive[units], kind="stable")[:width]]] = True
+        return alive

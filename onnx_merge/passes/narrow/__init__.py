@@ -1,0 +1,1 @@
+"""Narrowing: deletes units, and lets the others stand in for them."""

@@ -1,0 +1,160 @@
+"""Ranks the units of each group on the original net, and predicts the loss at each width."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...arrays import Array, Lazy, Store
+from ...graph.groups import Group, Structure
+from ...graph.layers import Layer
+from ...methods import obs, solve, windows
+from ...methods.regress import Design
+from ...progress import track
+from ...recovery.fisher import Fisher
+from ...recovery.loss import Fitting
+from ...runtime.rows import Sampler, input_rows, joined
+from ...runtime.samples import Batch
+from ...runtime.stages import Stages
+from ...settings import SETTINGS
+from ..scaling import Change, scales
+
+
+@dataclass
+class _Consumer:
+    """What is known of a layer's input. Its variables are the live columns at each tap, or the live channels."""
+
+    live: Array
+    mean: Array  # of a flattened input row
+    inverse: Array  # of the variables' second moments
+    weights: Array  # [variables, outputs], weighted by their effect
+    sites: Array | None  # where each variable lies in a row, if the variables are channels
+
+    def variables(self, columns: Array, taps: int) -> Array:
+        """The variables of units whose input `columns` are given, unit by unit."""
+        at = (np.cumsum(self.live) - 1)[columns]
+        if self.sites is None:
+            return (at[:, :, None] + self.live.sum() * np.arange(taps)).ravel()
+        channel = np.empty(self.sites.size, int)
+        channel[self.sites] = np.arange(len(self.sites))[:, None]
+        return channel[at if taps > 1 else at[:, 0]].ravel()
+
+    def view(self, variables: Array) -> obs.View:
+        weights = self.weights[variables]
+        if weights.shape[1] > 1.5 * len(weights):  # the same energies in fewer columns
+            weights = solve.cholesky(weights @ weights.T)
+        return obs.View(weights, self.inverse[np.ix_(variables, variables)])
+
+    def change(self, table: Array, removed: Array) -> tuple[Array, Array]:
+        """What removing some variables and refitting does to the layer's flat weights, and to its bias."""
+        flat = windows.flat(table[:, self.live])
+        fold = solve.solve(self.inverse[np.ix_(removed, removed)], self.inverse[removed]).astype(np.float32)
+        if self.sites is None:
+            change = flat[:, removed] @ fold
+        else:
+            change = np.empty_like(flat)
+            change[:, self.sites.T] = flat[:, self.sites[removed].T] @ fold
+        full = np.zeros((len(table), table.shape[2], table.shape[1]), np.float32)
+        full[:, :, self.live] = change.reshape(*full.shape[:2], -1)
+        return full.reshape(len(table), -1), -change @ self.mean
+
+
+def rank_units(
+    structure: Structure,
+    teacher: Stages,
+    alive: Array,
+    widths: Mapping[Group, Array],
+    fishers: Mapping[Layer, Fisher],
+    fitting: Fitting,
+) -> dict[Group, obs.Ranking]:
+    """Over each group's live units. Where there are several `widths`, the losses can be compared between groups."""
+    # The scaling is measured on samples that the ranking has not seen, so that an overfitted ranking pays for it.
+    unseen = min(fitting.probes / len(fitting.samples), 0.5) * any(len(w) > 1 for w in widths.values())
+    batches = teacher.batches[: max(1, int(len(teacher.batches) * (1 - unseen)))]
+    consumers: dict[Layer, _Consumer] = {}
+    rankings: dict[Group, obs.Ranking] = {}
+    halvings: dict[Group, Change] = {}
+    store, rng = Store(), fitting.rng("ranking")
+    for layer in track("Ranking units", [x for x in structure.layers.values() if any(x in g.columns for g in widths)]):
+        consumers[layer] = _study(structure, teacher, batches, layer, alive, fishers[layer], rng)
+        for group in [g for g in widths if g not in rankings and consumers.keys() >= g.columns.keys()]:
+            live, free = alive[group.units], len(widths[group]) > 1
+            variables = {c: consumers[c].variables(at[live], c.kernel.window.taps) for c, at in group.columns.items()}
+            views = [consumers[c].view(at) for c, at in variables.items()]
+            ranking = rankings[group] = obs.rank(views, count := int(live.sum()), 0 if free else int(widths[group][0]))
+            if free:
+                edits: dict[Layer, tuple[Lazy, Array]] = {}
+                for c, at in variables.items():
+                    removed = at.reshape(count, -1)[ranking.order[count // 2 :]].ravel()
+                    weights, bias = consumers[c].change(c.read(teacher.net)[0], removed)
+                    edits[c] = store.keep(weights), bias
+                halvings[group] = Change(ranking.loss[count // 2], group.kind, edits)
+        waiting = {c for group in widths if group not in rankings for c in group.columns}
+        consumers = {c: known for c, known in consumers.items() if c in waiting}
+    for group, scale in zip(halvings, scales(fitting, teacher.net, list(structure.layers), list(halvings.values()))):
+        rankings[group].loss *= scale
+    return rankings
+
+
+def _study(
+    structure: Structure,
+    teacher: Stages,
+    batches: Sequence[Batch],
+    layer: Layer,
+    alive: Array,
+    fisher: Fisher,
+    rng: np.random.Generator,
+) -> _Consumer:
+    taps, spatial = layer.kernel.window.taps, bool(layer.kernel.window.size)
+    rows_alive, live = structure.masks(layer, alive)
+    columns = int(live.sum()) * taps
+    places = _sites(structure, layer, live) if columns > SETTINGS.ranked_columns else None
+    wanted = max(SETTINGS.least_rows, SETTINGS.rows_per_column * columns) // 2
+    wanted = wanted if places is None else max(1000, 40 * len(places) // places.shape[1])
+    sampler, parts = Sampler(structure, layer, batches, wanted, columns, rng, fisher.importance), []
+    for values in teacher.fetch([layer.input, layer.output], sampler.count):
+        x = values[layer.input] if live.all() else values[layer.input].compress(live, layer.kernel.in_axis)
+        parts.append(input_rows(layer, x, values[layer.output].shape, sampler.choose(values)))
+    rows, intercept = joined(parts), layer.bias_slot(teacher.net) is not None
+    table = windows.flat(fisher.weigh(layer.read(teacher.net)[0][:, live] * rows_alive[:, None, None]))
+    if places is None:
+        design = Design(rows, sampler.weights, intercept, spatial, SETTINGS.ridge)
+        mean, owner = design.mean, np.tile(np.flatnonzero(live), taps)
+    else:
+        mean, owner = rows.mean(0) * intercept, np.flatnonzero(live)[places[:, 0]]
+        spread = (rows - mean)[:, places.T]  # [rows, sites, channels]
+        design = Design(spread.reshape(-1, len(places)), None, False, spatial, SETTINGS.ridge)
+    if layer.kernel.parts > 1:  # a part of a grouped Conv cannot make up for another
+        part = owner // (layer.inputs // layer.kernel.parts)
+        design.moments *= part[:, None] == part
+    inverse = solve.inverse(design.moments)
+    if places is None:
+        return _Consumer(live, mean, inverse, table.T, None)
+    weights = (table[:, places] @ _site_root(spread[:500], inverse)).transpose(1, 0, 2)
+    return _Consumer(live, mean, inverse, weights.reshape(len(places), -1), places)
+
+
+def _sites(structure: Structure, layer: Layer, live: Array) -> Array | None:
+    """`[channels, sites]`: where each channel lies in a flattened input row that holds the `live` columns.
+
+    A site is a kernel tap, or a position before a Flatten. None where each channel has only one.
+    """
+    taps, count = layer.kernel.window.taps, int(live.sum())
+    if taps > 1:
+        return np.arange(taps * count).reshape(taps, count).T
+    feeding = [
+        at for group in structure.groups if group.kind != "heads" and (at := group.columns.get(layer)) is not None
+    ]
+    shapes = {at.shape[1] for at in feeding}
+    if len(shapes) != 1 or shapes == {1} or sum(at.size for at in feeding) != layer.inputs:
+        return None
+    at = np.concatenate(feeding)
+    return (np.cumsum(live) - 1)[at[live[at[:, 0]]]]
+
+
+def _site_root(spread: Array, inverse: Array) -> Array:
+    """A square root of the correlation between sites, of the part of each channel that the others do not explain."""
+    own = spread @ (inverse / np.sqrt(inverse.diagonal())).astype(np.float32)
+    own = own.transpose(0, 2, 1).reshape(-1, own.shape[1])
+    correlation = solve.product(own, own)
+    return solve.cholesky(correlation * len(correlation) / (correlation.trace() or 1) + 0.02 * np.eye(len(correlation)))

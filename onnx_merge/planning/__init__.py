@@ -1,0 +1,1 @@
+"""From a target to the size of each thing that a move can shrink."""

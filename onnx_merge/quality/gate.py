@@ -1,0 +1,64 @@
+"""Refuses a model that is too far from the original. `docs/gate.md` gives the promise and the reasons."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import ModelError
+from ..graph.net import Net
+from ..settings import SETTINGS
+from .judge import Distance, Ratio, Reference
+from .task import Task, read
+
+
+@dataclass(frozen=True)
+class Objection:
+    reason: str
+    excess: float  # the loss, as a multiple of what is allowed
+
+
+def check_exact(reference: Reference, task: Task, net: Net, half: bool) -> None:
+    """The lossless reduction may differ from the original by rounding alone, which is larger in `half` precision."""
+    pairs = list(zip(reference, reference.run(net)))
+    for part in task.parts:
+        old, new = (np.concatenate([read(part, pair[side]) for pair in pairs], None).astype(float) for side in (0, 1))
+        moved = np.linalg.norm(old - new) / (np.linalg.norm(old) or np.inf) if old.shape == new.shape else np.inf
+        if moved > (2e-2 if half else 1e-3):
+            raise ModelError(
+                f"deleting dead units moved the outputs by {moved:.2g} of their size, which is more than rounding "
+                "should, so nothing was written; --keep leaves a group alone"
+            )
+
+
+def estimated_drop(task: Task, distance: Distance) -> tuple[float, float]:
+    """The share of its score that the model lost, and an upper confidence bound for that.
+
+    For scores it is the drop were the original's probabilities true. For other values it follows the squared error,
+    as R² does; embeddings and boxes bear more of it. The bound allows for one more ruined sample.
+    """
+    found: list[tuple[Ratio, float]] = [(ratio, 1.0) for ratio in distance.drops.values()]
+    found += [(ratio, SETTINGS.drop_per_flip) for ratio in distance.flips.values()]
+    per_square = 1.0 if task.name == "regression" else SETTINGS.drop_per_square
+    found += [(ratio, per_square) for name, ratio in distance.squares.items() if name not in distance.drops]
+    estimate = max((share * ratio.value for ratio, share in found), default=0.0)
+    unseen = max((share / len(ratio.lost) for ratio, share in found), default=0.0)
+    return estimate, unseen + max((share * (r.value + SETTINGS.doubt * r.error) for r, share in found), default=0.0)
+
+
+def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance]) -> Objection | None:
+    """`synthetic` is empty where the real samples are enough to tell. Where they are few, both kinds have a say."""
+    if real:
+        estimate, bound = estimated_drop(task, real)
+        limit = SETTINGS.most_unsure_drop if synthetic or task.name == "detection" else SETTINGS.most_drop
+        if bound <= limit:
+            return None
+        if not synthetic or estimate > SETTINGS.most_drop:
+            lost = "its confident cells" if task.name == "detection" else "its score"
+            reason = f"it may have lost {min(bound, 1):.1%} of {lost} (the estimate is {min(estimate, 1):.1%})"
+            return Objection(f"{reason}, over the default limit of {limit:.0%}", (bound / limit) ** 1.5)
+    error, limit = max(distance.error for distance in synthetic), SETTINGS.synthetic_error
+    if error > limit:
+        reason = f"the error on synthetic inputs is {error:.2f}, over the default limit of {limit:.2f}"
+        return Objection(reason, (error / limit) ** 2)
+    return None

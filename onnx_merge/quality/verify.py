@@ -1,0 +1,125 @@
+"""Checks the model exactly as it will be written: the full checker, then runs in onnxruntime at several sizes."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Feed
+from ..errors import ModelError
+from ..graph.export import Parts, export
+from ..graph.groups import Structure
+from ..graph.growth import excess
+from ..graph.net import Net
+from ..io.load import MAX_FILE_BYTES, Loaded
+from ..io.save import write_external
+from ..io.validate import check_result
+from ..runtime.engine import Engine, RunError, Session
+from ..runtime.latency import latencies
+from ..runtime.samples import Batch
+from ..runtime.stages import Stages
+from ..settings import SETTINGS
+
+EXTERNAL_FROM_BYTES = 2**28  # a result this large keeps its weights apart, if the input did
+COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
+JUMPING = {
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "NonMaxSuppression",
+    "NonZero",
+    "Round",
+    "DynamicQuantizeLinear",
+    "QuantizeLinear",
+}
+LOOSE, EXACT = 0.05, 0.005  # relative to an output's norm
+
+
+@dataclass
+class Verified:
+    parts: Parts
+    content: bytes | None  # None where the weights go into a file of their own
+    bytes: int
+    latency_ms: tuple[float, float]
+    latency_ratio: tuple[float, float, float]  # after/before: the lowest, median and highest of several rounds
+
+
+def verify(
+    structure: Structure, engine: Engine, loaded: Loaded, net: Net, feeds: list[Feed], lossless: bool
+) -> Verified:
+    """A `lossless` result must also give the original's values on all the `feeds`. The first is timed."""
+    engine, parts = replace(engine, rebatched=frozenset(), lean=loaded.bytes > 2 * SETTINGS.memory), export(net)
+    if growth := excess(structure, net):
+        raise ModelError(f"narrowing grew the model {growth}, so nothing was written; --params limits its size")
+    linked = isinstance(loaded.source, Path) and loaded.source.is_symlink() and loaded.weight_files
+    source = loaded.source if isinstance(loaded.source, Path) and not linked else export(loaded.net)
+    limit = EXTERNAL_FROM_BYTES if loaded.weight_files else MAX_FILE_BYTES - 2**24
+    with ExitStack() as stack:
+        model, size = stack.enter_context(_materialised(parts, parts.weight_bytes + parts.model.ByteSize() > limit))
+        check_result(model)
+        after = engine.open(model)
+        (measured,) = Stages(engine, net, [Batch.of(feeds[0])], []).fetch(steady := _steady_outputs(structure))
+        if name := _differing(steady, measured, after.run(feeds[0]), LOOSE):
+            raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
+        before = engine.open(stack.enter_context(_materialised(source, loaded.bytes > limit))[0])
+        for feed in feeds:
+            _compare(structure, before, after, feed, steady if lossless else [])
+        times = latencies(before, after, feeds[0])
+    return Verified(parts, model if isinstance(model, bytes) else None, size, *times)
+
+
+@contextmanager
+def _materialised(source: Path | Parts, external: bool) -> Iterator[tuple[bytes | Path, int]]:
+    if isinstance(source, Path):
+        yield source, 0
+    elif not external:
+        yield (content := source.whole().SerializeToString(deterministic=True)), len(content)
+    else:
+        with tempfile.TemporaryDirectory(prefix="onnx-merge-") as folder:
+            write_external(source, Path(folder, "model.onnx"), "model.onnx.data")
+            yield Path(folder, "model.onnx"), sum(file.stat().st_size for file in Path(folder).iterdir())
+
+
+def _steady_outputs(structure: Structure) -> list[str]:
+    """The float outputs that rounding can move only a little."""
+    net = structure.net
+    return [
+        name
+        for name in net.outputs
+        if structure.seen.is_float(name) and not any(n.op in JUMPING or net.is_random(n) for n in net.upstream([name]))
+    ]
+
+
+def _differing(names: list[str], old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str | None:
+    for name in names:
+        a, b = (np.nan_to_num(y[name].astype(float), posinf=0, neginf=0) for y in (old, new))
+        if a.shape != b.shape or np.linalg.norm(a - b) > tolerance * np.linalg.norm(a) + 1e-4:
+            return name
+    return None
+
+
+def _compare(structure: Structure, before: Session, after: Session, feed: Feed, equal: list[str]) -> None:
+    """Where the original runs, so must the result: with the same shapes, and the same values in `equal`."""
+    try:
+        old = {name: y for name, y in before.run(feed).items() if isinstance(y, np.ndarray) and y.size}
+    except RunError:
+        return
+    if not old:
+        return
+    ending = f"on inputs of shape {', '.join(str(list(x.shape)) for x in feed.values())}, so nothing was written"
+    try:
+        new = after.run(feed)
+    except RunError as error:
+        raise ModelError(f"the narrowed model fails {ending}: {error}") from error
+    for name, y in old.items():
+        if y.shape != new[name].shape and not any(node.op in COUNTING for node in structure.net.upstream([name])):
+            raise ModelError(f"narrowing changed the shape of the output '{name}' {ending}")
+        if y.dtype.kind == "f" and np.isfinite(y).all() and not np.isfinite(new[name]).all():
+            raise ModelError(f"after narrowing, the output '{name}' overflows {y.dtype} {ending}")
+    half = any(dtype.name in ("float16", "bfloat16") for dtype in structure.seen.dtype.values())
+    if moved := _differing([name for name in equal if name in old], old, new, LOOSE if half else EXACT):
+        raise ModelError(f"deleting dead units changed the output '{moved}' {ending}; --keep leaves a group alone")

@@ -1,0 +1,1 @@
+"""Wins accuracy back after a move: a layer-wise refit, then distillation."""

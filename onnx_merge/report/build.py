@@ -1,0 +1,124 @@
+"""Fills in the report."""
+
+import hashlib
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from ..arrays import Array
+from ..data import folder
+from ..data.calibration import Calibration
+from ..graph.export import export
+from ..graph.groups import Structure
+from ..graph.surgery import Narrowed
+from ..graph.surroundings import Surroundings
+from ..io.load import Loaded
+from ..methods import windows
+from ..methods.cost import Cost
+from ..options import Options
+from ..planning.targets import Widths
+from ..quality import gate
+from ..quality.assess import Verdict
+from ..quality.task import Task
+from ..quality.verify import Verified
+from ..runtime.rows import token_weights
+from ..runtime.runner import Runner
+from ..runtime.samples import Samples
+from ..runtime.stages import Stages
+from .document import Report
+from .model import GroupReport, Inputs, Size
+
+
+def _size(costs: Mapping[str, Cost], widths: Array) -> Size:
+    return Size(*(round(costs[name](widths)) for name in ("params", "macs")))
+
+
+def start(loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], widths: Widths, options: Options) -> Report:
+    """All that is known before any lossy step."""
+    full = costs["macs"].full
+    shares = {name: cost.prices(full) * full / max(cost.whole, 1) for name, cost in costs.items()}
+    rows = [
+        GroupReport(
+            group.name, group.kind, [layer.name for layer in group.rows], [layer.name for layer in group.columns],
+            group.residual, group.width, group.width - int(live), int(live),
+            float(shares["params"][at]), float(shares["macs"][at]), widths.notes.get(group),
+        )
+        for at, (group, live) in enumerate(zip(structure.groups, widths.live))
+    ]  # fmt: skip
+    report = Report(
+        version("onnx-merge"), loaded.source.name if isinstance(loaded.source, Path) else None, _digest(loaded),
+        options.recorded(), options.seed, rows, structure.remarks, _size(costs, full), _size(costs, widths.reachable),
+    )  # fmt: skip
+    report.before.bytes, report.data_files = loaded.bytes, folder.files(options.data)
+    return report
+
+
+def _digest(loaded: Loaded) -> str:
+    digest = hashlib.sha256()
+    if isinstance(loaded.source, Path):
+        for path in (loaded.source, *sorted(loaded.weight_files)):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+    else:
+        parts = export(loaded.net)
+        digest.update(parts.model.SerializeToString(deterministic=True))
+        for tensor in parts.tensors():
+            digest.update(tensor.SerializeToString(deterministic=True))
+    return digest.hexdigest()
+
+
+def inputs(data: Calibration, real: Samples | None) -> Inputs:
+    synthetic = sum(map(len, (data.fitting, data.validation, data.test, *data.families))) - data.real
+    source = "mixed" if data.real and synthetic else "real" if data.real else "synthetic"
+    found = Inputs(source, data.real, synthetic, len(data.test or data.families[0]), len(data.test), data.guesses, None)
+    if real:
+        found.sha256, found.found, found.skipped = real.digest, real.found, real.skipped
+    return found
+
+
+def add_verdict(report: Report, task: Task, verdict: Verdict) -> None:
+    report.error, report.output_errors = verdict.distance.error, verdict.distance.errors
+    if not report.lossless:
+        report.task, report.variety = task.name, verdict.variety
+        report.objection = verdict.objection.reason if verdict.objection else None
+        if verdict.real:
+            report.agreement = verdict.distance.agreement
+            report.estimated_drop = gate.estimated_drop(task, verdict.distance)[0]
+
+
+def add_result(report: Report, structure: Structure, macs: Cost, result: Narrowed, verified: Verified) -> None:
+    for row, group in zip(report.groups, structure.groups):
+        row.kept = np.flatnonzero(result.alive[group.units]).tolist()
+        row.width_after = len(row.kept)
+        if result.clusters and group in result.clusters:
+            row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
+    widths = np.array([row.width_after for row in report.groups], int)
+    report.after = Size(verified.parts.params, round(macs(widths)), verified.bytes, verified.latency_ms[1])
+    report.before.latency_ms, report.latency_ratio = verified.latency_ms[0], list(verified.latency_ratio)
+
+
+def add_layer_errors(report: Report, structure: Structure, runner: Runner, samples: Samples, result: Narrowed) -> None:
+    """For each narrowed group, the relative error at the layer that reads it last, on one batch.
+
+    It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
+    """
+    pairs = zip(report.groups, structure.groups)
+    last = {row.name: list(group.columns)[-1] for row, group in pairs if row.width_after < row.width - row.dead}
+    layers, around = sorted(set(last.values()), key=lambda layer: layer.key), Surroundings(structure)
+    names = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
+    batches = runner.batches(samples, min(64, runner.backward_size))[:1]
+    (old,), (new,) = (
+        Stages(runner.engine, net, batches, [], optimise=False).fetch(names) for net in (structure.net, result.net)
+    )
+    errors = {}
+    for layer in layers:
+        real = np.flatnonzero(token_weights(layer, old[layer.output], old))
+        sums = (values[around.sum_of(layer)].reshape(values[layer.output].shape) for values in (old, new))
+        y, estimate = (windows.rows(total, layer.kernel.out_axis, real) for total in sums)
+        y = y[:, structure.masks(layer, result.alive)[0]].astype(float)
+        spread = np.linalg.norm(y - y.mean(0)) or np.linalg.norm(y)
+        errors[layer] = float(np.linalg.norm(y - estimate) / spread) if 0 < spread < np.inf else None
+    for row in report.groups:
+        row.error = errors[last[row.name]] if row.name in last else None

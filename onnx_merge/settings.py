@@ -1,0 +1,94 @@
+"""Every tuning constant, with its reason; and how much work each effort buys."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Settings:
+    memory: int = 2**29  # bytes of one kind of thing held at once; the rest waits on disk, or is not drawn
+
+    # Samples
+    samples: int = 10_000  # read by default: more change no score
+    test_share: float = 0.15  # of the real samples, for the verdict alone
+    least_test: int = 64  # fewer cannot show a loss of 5%
+    most_held_out: int = 1500  # then sampling noise is under the loss that matters
+    enough_real: int = 1000  # fewer are topped up with variations; with more, these only blur the statistics
+    guessed_share: float = 0.45  # of the top-up of very few rows, whose variations vary too little
+    blend: float = 0.5  # the most of a second sample that a variation takes in
+    trial_samples: int = 8  # enough to see whether outputs vary, or units are stuck
+
+    # Synthetic inputs
+    layer_spread: tuple[float, float] = (0.7, 3.0)  # the deviation of a trained dense layer's pre-activations
+    chroma: float = 0.45  # the part of a photograph's colour that one channel has for itself
+    leaves: int = 48  # shapes in a picture: edges and flat regions, which 1/f noise lacks
+    steering_steps: int = 3  # towards a class, so that its features fire
+    steering_size: float = 0.3  # of each step, in deviations of the input
+
+    # The loss
+    score_share: float = 0.9  # of the loss for tempered probabilities, where real inputs show which classes compete
+    synthetic_score_share: float = 0.3  # those that compete on noise are not those that compete in use
+    temperature: float = 0.7  # in deviations of the scores
+    feature_weight: float = 1.0  # of the features before the last pooling, which give many more targets a sample
+    rare_share: float = 0.2  # a class of lower mean probability stands out from a background
+    background_weight: float = 1e-4  # of a cell beside a confident one; it keeps false detections down
+
+    # Ranking and the refit
+    ridge: float = 1e-3  # the least, as a share of each column's variance
+    ridge_per_column: float = 0.03  # more, for each column a row
+    spatial_ridge: float = 8.0  # times more again, since the positions of one image are no separate samples
+    rows_per_column: int = 16  # of a regression: its noise falls with their ratio
+    least_rows: int = 12_000  # activations have heavy tails
+    least_samples: int = 160  # the rows of a layer come from at least so many, for variety
+    ranked_columns: int = 1600  # past this, a Conv's moments are taken as channels ⊗ taps, for time
+    refitted_columns: int = 6000  # past this, only the columns that vary most are refitted, for time
+    fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
+    repair_per_layer: float = 0.15  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
+
+    # Distillation
+    rate: float = 0.1  # the length of a step in the Fisher metric, as a share of the error at the start
+    momentum: float = 0.9
+    damping: float = 0.03  # of K-FAC's factors, which are estimated from few samples
+    rounds: int = 8  # checks of the held-out loss
+    least_steps: int = 24  # fewer do not repay the set-up
+
+    # The gate: docs/gate.md
+    most_drop: float = 0.05  # of the score, on real inputs
+    most_unsure_drop: float = 0.1  # where they are too few; and of a detector's confident cells
+    doubt: float = 1.28  # standard errors added to an estimate: one-sided 90%
+    drop_per_flip: float = 0.4  # no estimate of the drop is trusted below this share of the disagreement
+    drop_per_square: float = 0.33  # of an embedding's score, for each unit of squared error
+    least_confident_cells: int = 200  # a detector is judged on at least so many
+    synthetic_error: float = 0.2
+
+
+SETTINGS = Settings()
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Sizes all optional work, by count. Work is in multiply-accumulates; `cost` is that of one sample's forward pass."""
+
+    base: float  # training that any model gets
+    passes: float  # and more, in forward passes over the real samples
+    most: float
+
+    @staticmethod
+    def cost(macs: float, elements: int, nodes: int) -> float:
+        """Writing an element takes about as long as 30 multiply-accumulates, and starting a node as 200,000."""
+        return macs + 30 * elements + 2e5 * nodes
+
+    def samples(self, cost: float, params: float) -> int:
+        """How many synthetic samples to make."""
+        least = min(max(2e11 / cost, min(max(1e12 / cost, 32), 256)), 1024)
+        return int(max(least, min(4e10 / cost, params / 4, 20_000)))
+
+    def probes(self, cost: float, samples: int) -> int:
+        """How many of the `samples` a backward pass sees, to estimate the Fisher."""
+        return int(min(max(samples / 12 + 2e9 / cost, 1), 512, samples))
+
+    def training(self, cost: float, samples: int, params: float) -> float:
+        """A tiny model has converged long before the base is spent."""
+        return min(self.base * min(1, params / 2e5) + self.passes * samples * cost, self.most)
+
+
+EFFORTS = {"quick": Effort(1e11, 0, 1e11), "normal": Effort(1.5e12, 25, 3e13), "high": Effort(1.5e13, 250, 3e14)}
