@@ -1,6 +1,5 @@
 """Parameters and multiply-accumulates as functions of the groups' widths."""
 
-from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -10,9 +9,7 @@ from ..methods.cost import Cost, Factor, Term
 from .groups import Structure
 from .layers import Layer
 from .net import Node
-from .ops import ORT
-
-Shape = tuple[int, ...]
+from .ops import op_of
 
 
 def _factor(structure: Structure, labels: Array | None) -> Factor:
@@ -27,41 +24,10 @@ def _widths(structure: Structure) -> Array:
     return np.array([group.width for group in structure.groups], int)
 
 
-def _matmul(node: Node, x: list[Shape], y: list[Shape]) -> int:
-    transposed = node.attrs.get("transA") and len(x[0]) > 1
-    return prod(y[0]) * x[0][(0 if node.attrs.get("transBatchA") else -2) if transposed else -1]
-
-
-def _attention(node: Node, x: list[Shape], y: list[Shape]) -> int:
-    """Each element of the queries, and each of the result, meets every key."""
-    key = x[1] or x[0]
-    keys = y[1][-2] if y[1] else key[2 if len(key) == 4 else 1]
-    return keys * (prod(x[0] if x[1] else y[0]) + prod(y[0]))
-
-
-def _packed_attention(node: Node, x: list[Shape], y: list[Shape]) -> int:
-    queries = (*x[0][:2], node.attrs.get("qkv_hidden_sizes", y[0][2:])[0])
-    return prod(x[0]) * x[1][1] + _attention(node, [queries, queries], y)
-
-
-# From the shapes of a node's inputs and outputs; that of one left out is ().
-_TABLE: list[tuple[str, str, Callable[[Node, list[Shape], list[Shape]], int]]] = [
-    ("", "MatMul Gemm", _matmul),
-    (ORT, "FusedMatMul TransposeMatMul", _matmul),
-    ("", "Conv", lambda node, x, y: prod(y[0]) * prod(x[1][1:])),
-    ("", "ConvTranspose", lambda node, x, y: prod(x[0]) * prod(x[1][1:])),
-    ("", "LSTM GRU RNN", lambda node, x, y: prod(x[0][:2]) * (prod(x[1]) + prod(x[2]))),
-    ("", "Attention", _attention),
-    (ORT, "MultiHeadAttention GroupQueryAttention", _attention),
-    (ORT, "Attention", _packed_attention),
-]
-_MACS = {(domain, op): count for domain, ops, count in _TABLE for op in ops.split()}
-
-
 def node_macs(structure: Structure, node: Node) -> int:
     """Multiply-accumulates of one node, at the size that the net was observed at."""
     x, y = ([structure.seen.shape.get(name, ()) for name in (*names, "")] for names in (node.inputs, node.outputs))
-    return count(node, x, y) if (count := _MACS.get((node.domain, node.op))) else 0
+    return count(node, x, y) if (count := op_of(node).macs) else 0
 
 
 def macs(structure: Structure) -> Cost:

@@ -32,6 +32,8 @@ def lift(net: Net, outputs: Iterable[str]) -> Net:
         others = [entry for entry in holder.opset_import if entry.domain not in ("", "ai.onnx")]
         holder.ClearField("opset_import")
         holder.opset_import.extend([*others, helper.make_opsetid("", b.opset)])
+    for sparse in shell.graph.sparse_initializer:
+        _to_single(sparse.values)
     shell.ir_version = max(shell.ir_version, 8)
     stored = {name: _single(value) for node in nodes for name in node.reads if (value := net.held(name))}
     lifted = Net(shell, b.nodes, stored | {name: Lazy.of(value) for name, value in b.constants.items()})
@@ -43,16 +45,20 @@ def _single(value: Lazy) -> Lazy:
     return Lazy(value.shape, np.dtype(np.float32), lambda: single(value.read())) if is_float(value.dtype) else value
 
 
+def _to_single(tensor: TensorProto) -> None:
+    tensor.CopyFrom(numpy_helper.from_array(single(numpy_helper.to_array(tensor)), tensor.name))
+
+
 def _restate(b: Builder, node: Node, opset: int) -> None:
     """The builder turns attributes into inputs. What is left here are the changes of meaning."""
     proto, inputs = copy.deepcopy(node.proto), list(node.inputs)
     for graph in subgraphs(proto):
         _restate_body(graph, opset)
     for attribute in proto.attribute:
-        if attribute.name in ("to", "dtype") and attribute.i in _OTHER_FLOATS:
+        if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in _OTHER_FLOATS:
             attribute.i = TensorProto.FLOAT
         elif attribute.t.data_type in _OTHER_FLOATS:
-            attribute.t.CopyFrom(numpy_helper.from_array(single(numpy_helper.to_array(attribute.t))))
+            _to_single(attribute.t)
     if node.domain or opset >= LEAST_OPSET or any(a.ref_attr_name for a in proto.attribute):
         b.nodes.append(proto)
         return
@@ -63,7 +69,7 @@ def _restate(b: Builder, node: Node, opset: int) -> None:
         return
     if node.op in ("Upsample", "Resize") and opset < 11:
         inputs[1:1] = [""]
-        attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": ""}  # onnxruntime's old rounding
     elif node.op == "RoiAlign" and opset < 16:
         attrs["coordinate_transformation_mode"] = "output_half_pixel"
     elif node.op == "Pad" and "value" in attrs:
@@ -85,7 +91,7 @@ def _restate_body(body: onnx.GraphProto | onnx.FunctionProto, opset: int) -> Non
     body.node.extend(literals + b.nodes)
     if isinstance(body, onnx.GraphProto):
         for tensor in body.initializer:
-            tensor.CopyFrom(numpy_helper.from_array(single(numpy_helper.to_array(tensor)), tensor.name))
+            _to_single(tensor)
         for value in (*body.input, *body.output):
             if value.type.tensor_type.elem_type in _OTHER_FLOATS:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT

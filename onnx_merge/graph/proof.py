@@ -3,7 +3,7 @@
 A run supplies ranks, and the value of what is proved constant. It never proves anything.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,11 +14,9 @@ from onnx import helper, numpy_helper
 from ..arrays import Array
 from .net import Net, Node, subgraphs
 from .observed import Observed
-from .ops import ORT, is_pointwise
+from .ops import is_pointwise, op_of
+from .ops.sizing import Dims, Facts, ranges
 from .sizes import Dim, Size, quotient
-
-Dims = Sequence[Dim | None]  # None where nothing is known
-TO_THE_END = 2**31 - 1  # as the end of a Slice
 
 
 def prove(net: Net, seen: Observed) -> None:
@@ -35,11 +33,10 @@ def _is_number(entries: Array) -> Array:
     return np.array([isinstance(entry, int | float) for entry in entries.flat], bool).reshape(entries.shape)
 
 
-class _Proof:
+class _Proof(Facts):
     def __init__(self, net: Net, seen: Observed) -> None:
-        self.net, self.seen, self.sizes = net, seen, seen.sizes
-        self.constant = {*net.stored, *net.sparse} - net.defaults
-        self._partial: dict[str, Array] = {}
+        super().__init__(seen, {*net.stored, *net.sparse} - net.defaults)
+        self.net = net
         for name in self.constant:
             self._settle(name, seen.shape[name])
         for value in (value for value in net.shell.graph.input if value.name not in self.constant):
@@ -56,18 +53,6 @@ class _Proof:
             for axis, (size, dim) in enumerate(zip(shape, dims if len(dims) == len(shape) else [None] * len(shape)))
         )
 
-    def entries(self, name: str) -> Array:
-        """Of a short value: each a number, a `Size` or None."""
-        shape = self.seen.shape[name]
-        if name in self.constant and name in self.seen.small:
-            return self.seen.small[name].astype(object).reshape(shape)
-        return self._partial[name] if name in self._partial else np.full(shape, None)
-
-    def operand(self, node: Node, attribute: str, index: int, default: Iterable[int] = ()) -> list[Any]:
-        """A list that is an attribute in older opsets and an input in newer ones."""
-        name = node.input(index)
-        return list(self.entries(name).flat if name else node.attrs.get(attribute, default))
-
     def follow(self, node: Node) -> None:
         seen, first = self.seen, node.outputs[0]
         outputs = [name for name in node.outputs if name in seen.shape]
@@ -77,7 +62,7 @@ class _Proof:
             found = {name: seen.shape[name] for name in outputs}
         elif all(name in self.sizes for name in node.reads) and not any(subgraphs(node.proto)):
             found = self._inferred(node)
-            if first in outputs and (rule := _SHAPES.get((node.domain, node.op))):
+            if first in outputs and (rule := op_of(node).size):
                 own, stock = rule(self, node), found.get(first, ())
                 both = zip(own, stock if len(stock) == len(own) else own)
                 found[first] = [b if a is None or isinstance(b, int) else a for a, b in both]
@@ -158,15 +143,8 @@ def _arithmetic(op: str, *entries: Any) -> Any:
     return Size((f"{op}:{hash(entries)}",)) if exact is None else exact
 
 
-def _ranges(p: _Proof, node: Node) -> list[tuple[Any, ...]]:
-    """The axis, start, end and step of each range of a Slice."""
-    starts, ends = p.operand(node, "starts", 1), p.operand(node, "ends", 2)
-    axes, steps = p.operand(node, "axes", 3, range(len(starts))), p.operand(node, "steps", 4, [1] * len(starts))
-    return list(zip(axes, starts, ends, steps))
-
-
 def _sliced(p: _Proof, node: Node, x: Array) -> list[Array]:
-    for axis, start, end, step in _ranges(p, node):
+    for axis, start, end, step in ranges(p, node):
         x = x.take(np.arange(x.shape[axis])[max(start, -x.shape[axis]) : end : step], axis)
     return [x] if x.shape == p.seen.shape[node.outputs[0]] else []
 
@@ -184,101 +162,3 @@ _MOVES: dict[str, Callable[[_Proof, Node, Array], list[Any]]] = {
     "Slice": _sliced,
     "Split": _split,
 }
-
-
-def _changed(p: _Proof, node: Node, changes: Iterable[tuple[Any, Callable[[Dim], Dim | None]]]) -> Dims:
-    """The first input's shape, with a change to some axes."""
-    before = p.sizes[node.inputs[0]]
-    dims: list[Dim | None] = list(before)
-    for axis, change in changes:
-        if not isinstance(axis, int):
-            return [None] * len(dims)
-        dims[axis] = change(before[axis])
-    return dims
-
-
-def _becomes(dim: Dim | None) -> Callable[[Dim], Dim | None]:
-    return lambda _: dim
-
-
-def _slice(p: _Proof, node: Node) -> Dims:
-    def length(start: Any, end: Any, step: Any) -> Callable[[Dim], Dim | None]:
-        numbers = all(isinstance(bound, int) for bound in (start, end, step)) and step > 0
-
-        def of(dim: Dim) -> Dim | None:
-            if (start, step) == (0, 1) and (end == dim or (numbers and end >= TO_THE_END)):
-                return dim
-            return len(range(dim)[start:end:step]) if numbers and isinstance(dim, int) else None
-
-        return of
-
-    return _changed(p, node, [(axis, length(*bounds)) for axis, *bounds in _ranges(p, node)])
-
-
-def _pad(p: _Proof, node: Node) -> Dims:
-    pads, axes = p.operand(node, "pads", 1), p.operand(node, "axes", 3, range(p.seen.rank(node.inputs[0])))
-    return _changed(p, node, [(a, _becomes(None)) for at, a in enumerate(axes) if pads[at :: len(axes)] != [0, 0]])
-
-
-def _resize(p: _Proof, node: Node) -> Dims:
-    """Resize, Upsample and Tile."""
-    axes = node.attrs.get("axes", range(p.seen.rank(node.inputs[0])))
-    stretches = node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if sizes := p.operand(node, "", 3):
-        return _changed(p, node, [(axis, _becomes(size if stretches else None)) for axis, size in zip(axes, sizes)])
-    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    scales = p.operand(node, "scales", 2 if node.input(2) else 1)
-    return _changed(p, node, [(axis, _becomes(None)) for axis, scale in zip(axes, scales) if scale != 1 or crops])
-
-
-def _reshape(p: _Proof, node: Node) -> Dims:
-    before, dims = p.sizes[node.inputs[0]], p.operand(node, "", 1)
-    if not node.attrs.get("allowzero"):
-        dims = [before[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
-    if -1 in dims:
-        dims[dims.index(-1)] = None if None in dims else quotient(before, [dim for dim in dims if dim != -1])
-    return dims
-
-
-def _flatten(p: _Proof, node: Node) -> Dims:
-    dims, axis = p.sizes[node.inputs[0]], node.attrs.get("axis", 1)
-    return [quotient(dims[:axis]), quotient(dims[axis:])]
-
-
-def _expand(p: _Proof, node: Node) -> Dims:
-    rank = p.seen.rank(node.outputs[0])
-    own, wanted = ([1] * (rank - len(d)) + list(d) for d in (p.sizes[node.inputs[0]], p.operand(node, "", 1)))
-    return [
-        a if b in (1, a) or (isinstance(a, int) and a > 1) else b if a == 1 or isinstance(b, int) else None
-        for a, b in zip(own, wanted)
-    ]
-
-
-def _range(p: _Proof, node: Node) -> Dims:
-    start, end, step = (p.operand(node, "", index)[0] for index in range(3))
-    return [end if (start, step) == (0, 1) and isinstance(end, Size) else None]
-
-
-def _attention(p: _Proof, node: Node) -> Dims:
-    """The width is set by those of the inputs."""
-    fixed = all(isinstance(p.sizes[name][-1], int) for name in node.inputs[:3] if name)
-    return [*p.sizes[node.inputs[0]][:2], p.seen.shape[node.outputs[0]][-1] if fixed else None]
-
-
-# The first output's shape, where stock inference knows less: it follows neither products nor single entries.
-_TABLE: list[tuple[str, str, Callable[[_Proof, Node], Dims]]] = [
-    ("", "Reshape", _reshape),
-    ("", "Flatten", _flatten),
-    ("", "Expand", _expand),
-    ("", "Range", _range),
-    ("", "Slice", _slice),
-    ("", "Pad", _pad),
-    ("", "Resize Upsample Tile", _resize),
-    ("", "ConstantOfShape", lambda p, node: p.operand(node, "", 0)),
-    ("", "SimplifiedLayerNormalization GroupNormalization", lambda p, node: p.sizes[node.inputs[0]]),
-    (ORT, "Gelu BiasGelu FastGelu QuickGelu RotaryEmbedding", lambda p, node: p.sizes[node.inputs[0]]),
-    (ORT, "SkipLayerNormalization SkipSimplifiedLayerNormalization", lambda p, node: p.sizes[node.inputs[0]]),
-    (ORT, "EmbedLayerNormalization", lambda p, node: [*p.sizes[node.inputs[0]], p.sizes[node.inputs[2]][-1]]),
-    (ORT, "Attention MultiHeadAttention GroupQueryAttention", _attention),
-]
-_SHAPES = {(domain, op): rule for domain, ops, rule in _TABLE for op in ops.split()}

@@ -3,15 +3,14 @@
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ..arrays import Array, Feed, Lazy
 from ..graph.lift import lift, single
 from ..graph.net import Net, Node
-from ..graph.ops.gradients import GRADIENTS
-from ..graph.ops.gradients.tape import NoGradient, Tape
+from ..graph.ops import is_quantised, op_of
+from ..graph.tape import NoGradient, Tape
 from .engine import HANDED_OVER_BYTES, Engine, Session
 
 Seed = Callable[[Tape, str], str]  # writes the loss's gradient at one output; it may read further fed values
@@ -49,7 +48,8 @@ class Backward:
         feed = self._complete(feed)
         with self._lock:
             key = tuple(feed[value.name].shape for value in self._net.inputs)
-            self._graphs[key] = session, names = self._graphs.pop(key, None) or self._compile(feed)
+            session, names = self._graphs.pop(key) if key in self._graphs else self._compile(feed)
+            self._graphs[key] = session, names
             if len(self._graphs) > 16:
                 del self._graphs[next(iter(self._graphs))]
         found = feed | session.run(feed)
@@ -62,44 +62,54 @@ class Backward:
     def _complete(self, feed: Mapping[str, Array]) -> Feed:
         return self._shared | {name: single(x) for name, x in feed.items()}
 
-    def _observe(self, feed: Feed) -> tuple[Tape, set[str]]:
-        """A tape for these shapes, and the float values that depend on a root."""
+    def _observe(self, feed: Feed) -> tuple[Tape, set[str], set[str]]:
+        """A tape for these shapes, the values that depend on a root, and those of them that are quantised."""
         net, nodes = self._net, list(self._net.nodes.values())
-        found: dict[str, Any] = feed | self._engine.part(net, nodes, feed, list(net.producer), False).run(feed)
+        found = feed | (self._engine.part(net, nodes, feed, list(net.producer), False).run(feed) if nodes else {})
         values = net.stored | {name: Lazy.of(x) for name, x in found.items() if isinstance(x, np.ndarray)}
-        varying, reached = set(feed), set(self._roots)
+        varying, reached, coded = set(feed), set(self._roots), set[str]()
         for node in (node for node in nodes if node.op not in ("Shape", "Size")):
-            varying.update(() if varying.isdisjoint(node.reads) else node.outputs)
-            if not reached.isdisjoint(node.reads):
-                reached.update(n for n in node.outputs if n and (n not in values or values[n].dtype == np.float32))
+            reads = node.reads[:1] if node.op == "CastLike" else node.reads
+            varying.update(() if varying.isdisjoint(reads) else node.outputs)
+            if not reached.isdisjoint(reads):
+                whole = {n for n in node.outputs if n in values and values[n].dtype != np.float32}
+                coded |= whole if is_quantised(node) or not coded.isdisjoint(reads) else set()
+                reached.update(n for n in node.outputs if n and (n in coded or n not in whole))
         fixed = {name: x.read().copy() for name, x in values.items() if x.size <= 64 and name not in varying}
-        return Tape(net.opset, {name: x.shape for name, x in values.items()}, fixed), reached
+        shapes = {name: tuple(x.dims) for name, x in net.sparse.items()} | {n: x.shape for n, x in values.items()}
+        return Tape(net.opset, shapes, fixed), reached, coded
 
-    def _record(self, tape: Tape, reached: set[str]) -> Iterator[tuple[str, Node]]:
+    def _record(self, tape: Tape, reached: set[str], coded: set[str]) -> Iterator[tuple[str, Node]]:
         """Write the backward pass. Past each gap, which is yielded, it goes on only from the seeds."""
-        tape.shares |= {name: [self._seed(tape, name)] for name in self._outputs if name in reached}
+        tape.shares |= {
+            name: [self._seed(tape, name)] for name in self._outputs if name in reached and name not in coded
+        }
         for node in reversed(self._net.nodes.values()):
             if tape.shares.keys().isdisjoint(node.outputs):
                 continue
-            rule = GRADIENTS.get((node.domain, node.op))
+            op = op_of(node)
             whole = tape.shape.keys() >= {*node.reads, node.outputs[0]}  # no sequence, and no output left out
-            usable = whole and (node.op == "Split" or tape.shares.keys().isdisjoint(node.outputs[1:]))
+            seeded = {at for at, name in enumerate(node.outputs) if name in tape.shares}
+            rule = op.gradient if whole and seeded.issubset(op.outputs or seeded) else None
             for index, name in enumerate(node.inputs + node.captures):
+                if name not in reached:
+                    continue
                 try:
-                    if name in reached and not (rule and usable):
+                    if not rule or name in coded or node.outputs[0] in coded:
                         raise NoGradient
-                    if name in reached and rule and (share := rule(tape, node, tape.gradient(node.outputs[0]), index)):
+                    if share := rule(tape, node, tape.gradient(node.outputs[0]), index):
                         tape.shares.setdefault(name, []).append(share)
                 except NoGradient:
                     tape.shares.setdefault(name, [tape.zeros(tape.shape.get(name, ()))])
-                    if name in tape.shape:
+                    if name in tape.shape and name not in coded:
                         yield name, node
 
     def _compile(self, feed: Feed) -> tuple[Session, dict[str, str]]:
-        tape, reached = self._observe(feed)
-        list(self._record(tape, reached))
+        tape, reached, coded = self._observe(feed)
+        list(self._record(tape, reached, coded))
         names = {root: tape.gradient(root) for root in self._roots if root in tape.shares}
+        outputs = [name for name in dict.fromkeys([*names.values(), *self._values]) if name not in feed]
+        outputs = outputs or [tape.zeros(())]  # a graph needs one
         stored = self._net.stored | {name: Lazy.of(x) for name, x in tape.constants.items()}
         whole = Net(self._net.shell, [node.proto for node in self._net.nodes.values()] + tape.nodes, stored)
-        outputs = [name for name in dict.fromkeys([*names.values(), *self._values]) if name not in feed]
         return replace(self._engine, pooled=not self._graphs).part(whole, whole.upstream(outputs), feed, outputs), names

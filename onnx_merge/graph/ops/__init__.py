@@ -1,69 +1,139 @@
-"""The op table: how units pass through each `(domain, op_type)`. An op that is not here freezes what it reads."""
+"""The op table: one record for each `(domain, op_type)`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
 
 from ..layers import Layer
 from ..net import Net, Node
 from ..observed import Observed
+from ..tape import Gradient, Shape
 from ..tracer import Tracer
-from . import attention, elementwise, indexing, reshaping, spatial, weighted
+from . import attention, convolution, elementwise, indexing, normalising, reshaping, sizing, spatial, weighted
+from .elementwise import general, linear, rectifier, slope
 
-Rule = Callable[[Tracer, Node], object]
 ORT = "com.microsoft"
 QUANTISED = weighted.QUANTISED
 
-_TABLE: list[tuple[str, str, Rule]] = [
-    ("", "Identity Neg Mul", elementwise.linear),
-    ("", "Relu LeakyRelu PRelu Abs", elementwise.rectifier),
-    ("", "Sigmoid Tanh Elu Selu Celu Gelu Mish Swish Softplus Softsign HardSigmoid HardSwish", elementwise.general),
-    ("", "ThresholdedRelu Shrink Clip Erf Exp Log Sqrt Reciprocal Pow Sign Floor Ceil Round", elementwise.general),
-    ("", "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Max Min Where IsNaN IsInf", elementwise.general),
-    ("", "Greater GreaterOrEqual Less LessOrEqual Equal Not And Or Xor", elementwise.general),
-    (ORT, "Gelu BiasGelu FastGelu QuickGelu", elementwise.general),
-    ("", "Add Sub Sum Mean", elementwise.add),
-    ("", "Div", elementwise.divide),
-    ("", "Cast CastLike", elementwise.cast),
-    ("", "Dropout", elementwise.dropout),
-    ("", "BatchNormalization InstanceNormalization", elementwise.channel_norm),
-    ("", "Softmax LogSoftmax", elementwise.softmax),
-    ("", "LayerNormalization RMSNormalization SimplifiedLayerNormalization", elementwise.layer_norm),
-    ("", "ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2", elementwise.reduce),
-    ("", "ReduceSumSquare ReduceLogSum ReduceLogSumExp", elementwise.reduce),
-    ("", "Flatten Squeeze Unsqueeze", reshaping.regroup),
-    ("", "Reshape", reshaping.reshape),
-    ("", "Transpose", reshaping.transpose),
-    ("", "Expand", reshaping.expand),
-    ("", "Shape", reshaping.shape),
-    ("", "Concat", indexing.concat),
-    ("", "Split", indexing.split),
-    ("", "Slice", indexing.slice_),
-    ("", "Gather", indexing.gather),
-    ("", "MaxPool AveragePool LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool", spatial.pool),
-    ("", "Pad", spatial.pad),
-    ("", "Resize Upsample", spatial.resize),
-    ("", "Conv ConvTranspose", weighted.convolution),
-    ("", "Gemm", weighted.computed_weights),
-    ("", "MatMul", weighted.matmul),
-    ("", "Attention", attention.fused),
-    (ORT, "MultiHeadAttention", attention.fused),
-    ("", "RotaryEmbedding", attention.rotary),
-    (ORT, "RotaryEmbedding", attention.rotary),
-    (ORT, "Attention", attention.packed),
-    ("", "QuantizeLinear DequantizeLinear DynamicQuantizeLinear", weighted.quantised),
-    ("", "QLinearConv QLinearMatMul ConvInteger MatMulInteger", weighted.quantised),
-    (ORT, "QuantizeLinear DequantizeLinear DynamicQuantizeMatMul MatMulNBits QGemm QAttention", weighted.quantised),
+
+@dataclass(frozen=True)
+class Op:
+    units: Callable[[Tracer, Node], object] | None = None  # without it, the op freezes the groups that it reads
+    gradient: Gradient | None = None  # without it, the op is a gap in the backward pass
+    macs: Callable[[Node, list[Shape], list[Shape]], int] | None = None  # from input and output shapes; () if absent
+    size: Callable[[sizing.Facts, Node], sizing.Dims] | None = None  # without it, stock shape inference
+    outputs: tuple[int, ...] | None = (0,)  # those that `gradient` accounts for; None for all
+
+
+_TABLE: list[tuple[str, str, Op]] = [
+    ("", "Identity", Op(linear, elementwise.identity_gradient)),
+    ("", "Cast CastLike", Op(elementwise.cast, elementwise.identity_gradient)),
+    ("", "Dropout", Op(elementwise.dropout, elementwise.identity_gradient)),
+    ("", "Add Sum", Op(elementwise.add, elementwise.add_gradient)),
+    ("", "Sub", Op(elementwise.add, elementwise.subtract_gradient)),
+    ("", "Mean", Op(elementwise.add, elementwise.mean_gradient)),
+    ("", "Neg", Op(linear, elementwise.subtract_gradient)),
+    ("", "Mul", Op(linear, elementwise.multiply_gradient)),
+    ("", "Div", Op(elementwise.divide, elementwise.divide_gradient)),
+    ("", "Pow", Op(general, elementwise.power_gradient)),
+    ("", "Where", Op(general, elementwise.where_gradient)),
+    ("", "Max Min Clip", Op(general, elementwise.chosen_gradient)),
+    ("", "Relu", Op(rectifier, slope(lambda t, x, y: t.ones_where(t.Greater(y, 0.0))))),
+    ("", "Abs", Op(rectifier, slope(lambda t, x, y: t.Sign(x)))),
+    ("", "LeakyRelu PRelu", Op(rectifier, elementwise.leaky_gradient)),
+    ("", "ThresholdedRelu Shrink", Op(general, slope(lambda t, x, y: t.Abs(t.Sign(y))))),
+    ("", "HardSigmoid HardSwish", Op(general, elementwise.hard_gradient)),
+    ("", "Gelu", Op(general, elementwise.gelu_gradient)),
+    (ORT, "Gelu BiasGelu FastGelu", Op(general, elementwise.gelu_gradient, size=sizing.same)),
+    (ORT, "QuickGelu", Op(general, elementwise.numeric, size=sizing.same)),
+    ("", "Elu Selu Celu Mish Swish Softplus Softsign Atan Sinh Cosh Asinh", Op(general, elementwise.numeric)),
+    ("", "Sigmoid", Op(general, slope(lambda t, x, y: t.Sub(y, t.Mul(y, y))))),
+    ("", "Tanh", Op(general, slope(lambda t, x, y: t.Sub(1.0, t.Mul(y, y))))),
+    ("", "Erf", Op(general, slope(elementwise.erf_slope))),
+    ("", "Exp", Op(general, slope(lambda t, x, y: y))),
+    ("", "Log", Op(general, slope(lambda t, x, y: t.Reciprocal(x)))),
+    ("", "Sqrt", Op(general, slope(lambda t, x, y: t.Div(0.5, t.Max(y, 1e-12))))),
+    ("", "Reciprocal", Op(general, slope(lambda t, x, y: t.Neg(t.Mul(y, y))))),
+    ("", "Sin", Op(general, slope(lambda t, x, y: t.Cos(x)))),
+    ("", "Cos", Op(general, slope(lambda t, x, y: t.Neg(t.Sin(x))))),
+    ("", "Tan", Op(general, slope(lambda t, x, y: t.Add(1.0, t.Mul(y, y))))),
+    ("", "Asin", Op(general, slope(lambda t, x, y: t.Div(1.0, t.Max(t.Cos(y), 1e-6))))),
+    ("", "Acos", Op(general, slope(lambda t, x, y: t.Div(-1.0, t.Max(t.Sin(y), 1e-6))))),
+    ("", "Acosh", Op(general, slope(lambda t, x, y: t.Div(1.0, t.Max(t.Sinh(y), 1e-6))))),
+    ("", "Atanh", Op(general, slope(lambda t, x, y: t.Div(1.0, t.Sub(1.0, t.Mul(x, x)))))),
+    ("", "Sign Floor Ceil Round", Op(general, elementwise.zero_gradient)),
+    ("", "Hardmax RandomNormalLike RandomUniformLike", Op(None, elementwise.zero_gradient)),
+    ("", "IsNaN IsInf Greater GreaterOrEqual Less LessOrEqual Equal Not And Or Xor", Op(general)),
+    ("", "Softmax LogSoftmax", Op(normalising.softmax, normalising.softmax_gradient)),
+    ("", "BatchNormalization InstanceNormalization", Op(normalising.channel_norm, normalising.channel_norm_gradient)),
+    ("", "GroupNormalization", Op(None, normalising.channel_norm_gradient, size=sizing.same)),
+    ("", "LayerNormalization RMSNormalization", Op(normalising.layer_norm, normalising.layer_norm_gradient)),
+    ("", "SimplifiedLayerNormalization", Op(normalising.layer_norm, normalising.layer_norm_gradient, size=sizing.same)),
+    (
+        ORT,
+        "SkipLayerNormalization SkipSimplifiedLayerNormalization",
+        Op(None, normalising.layer_norm_gradient, size=sizing.same, outputs=(0, 3)),
+    ),
+    (ORT, "EmbedLayerNormalization", Op(size=sizing.embedded)),
+    ("", "LpNormalization", Op(None, normalising.lp_norm_gradient)),
+    ("", "LRN", Op(None, normalising.lrn_gradient)),
+    ("", "ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd", Op(normalising.reduce, normalising.reduce_gradient)),
+    ("", "ReduceL1 ReduceL2 ReduceSumSquare", Op(normalising.reduce, normalising.reduce_gradient)),
+    ("", "ReduceLogSum ReduceLogSumExp", Op(normalising.reduce, normalising.reduce_gradient)),
+    ("", "Squeeze Unsqueeze", Op(reshaping.regroup, reshaping.reshape_gradient)),
+    ("", "Flatten", Op(reshaping.regroup, reshaping.reshape_gradient, size=sizing.flatten)),
+    ("", "Reshape", Op(reshaping.reshape, reshaping.reshape_gradient, size=sizing.reshape)),
+    ("", "Transpose", Op(reshaping.transpose, reshaping.transpose_gradient)),
+    ("", "Expand", Op(reshaping.expand, elementwise.identity_gradient, size=sizing.expand)),
+    ("", "Tile", Op(None, reshaping.tile_gradient, size=sizing.resize)),
+    ("", "DepthToSpace", Op(None, reshaping.depth_to_space_gradient)),
+    ("", "SpaceToDepth", Op(None, reshaping.space_to_depth_gradient)),
+    ("", "Shape", Op(reshaping.shape)),
+    ("", "Range", Op(size=sizing.range_)),
+    ("", "ConstantOfShape", Op(size=lambda p, node: p.operand(node, "", 0))),
+    ("", "Concat", Op(indexing.concat, indexing.concat_gradient)),
+    ("", "Split", Op(indexing.split, indexing.split_gradient, outputs=None)),
+    ("", "Slice", Op(indexing.slice_, indexing.slice_gradient, size=sizing.slice_)),
+    ("", "Gather", Op(indexing.gather, indexing.gather_gradient)),
+    ("", "GatherElements", Op(None, indexing.gather_elements_gradient)),
+    ("", "CumSum", Op(None, indexing.cumsum_gradient)),
+    ("", "MaxPool", Op(spatial.pool, spatial.max_pool_gradient)),
+    ("", "AveragePool LpPool", Op(spatial.pool, spatial.summing_pool_gradient)),
+    ("", "GlobalMaxPool GlobalAveragePool GlobalLpPool", Op(spatial.pool, normalising.reduce_gradient)),
+    ("", "Pad", Op(spatial.pad, spatial.pad_gradient, size=sizing.pad)),
+    ("", "Resize Upsample", Op(spatial.resize, spatial.resize_gradient, size=sizing.resize)),
+    ("", "Conv ConvTranspose", Op(convolution.units, convolution.gradient, convolution.macs)),
+    ("", "Gemm", Op(weighted.computed_weights, weighted.gemm_gradient, weighted.matmul_macs)),
+    ("", "MatMul", Op(weighted.matmul, weighted.matmul_gradient, weighted.matmul_macs)),
+    (ORT, "FusedMatMul TransposeMatMul", Op(None, weighted.fused_matmul_gradient, weighted.matmul_macs)),
+    ("", "Einsum", Op(None, weighted.einsum_gradient)),
+    ("", "LSTM GRU RNN", Op(macs=lambda node, x, y: prod(x[0][:2]) * (prod(x[1]) + prod(x[2])))),
+    ("", "Attention", Op(attention.fused, attention.fused_gradient, attention.fused_macs)),
+    (ORT, "MultiHeadAttention", Op(attention.fused, attention.fused_gradient, attention.fused_macs, sizing.attention)),
+    (ORT, "Attention", Op(attention.packed, attention.packed_gradient, attention.packed_macs, sizing.attention)),
+    (ORT, "GroupQueryAttention", Op(macs=attention.fused_macs, size=sizing.attention)),
+    ("", "RotaryEmbedding", Op(attention.rotary, attention.rotary_gradient)),
+    (ORT, "RotaryEmbedding", Op(attention.rotary, attention.rotary_gradient, size=sizing.same)),
+    ("", "QuantizeLinear DequantizeLinear DynamicQuantizeLinear", Op(weighted.quantised)),
+    ("", "QLinearConv QLinearMatMul ConvInteger MatMulInteger", Op(weighted.quantised)),
+    (ORT, "QuantizeLinear DequantizeLinear DynamicQuantizeMatMul", Op(weighted.quantised)),
+    (ORT, "MatMulNBits QGemm QAttention", Op(weighted.quantised)),
 ]
-RULES: dict[tuple[str, str], Rule] = {(domain, op): rule for domain, ops, rule in _TABLE for op in ops.split()}
-_POINTWISE = (elementwise.linear, elementwise.rectifier, elementwise.general, elementwise.add, elementwise.divide)
+OPS = {(domain, name): op for domain, names, op in _TABLE for name in names.split()}
+_POINTWISE = (linear, rectifier, general, elementwise.add, elementwise.divide, elementwise.cast, elementwise.dropout)
+
+
+def op_of(node: Node) -> Op:
+    return OPS.get((node.domain, node.op)) or Op()
 
 
 def is_pointwise(node: Node) -> bool:
     """Whether each output element depends only on the input elements at its place."""
-    return RULES.get((node.domain, node.op)) in (*_POINTWISE, elementwise.cast, elementwise.dropout)
+    return op_of(node).units in _POINTWISE
 
 
 def is_quantised(node: Node) -> bool:
-    return RULES.get((node.domain, node.op)) is weighted.quantised
+    return op_of(node).units is weighted.quantised
 
 
 def trace(net: Net, seen: Observed, layers: dict[int, Layer]) -> Tracer:
@@ -77,7 +147,7 @@ def trace(net: Net, seen: Observed, layers: dict[int, Layer]) -> Tracer:
             continue
         if node.captures:
             t.refuse(node, f"a subgraph of {node} reads it")
-        elif rule := RULES.get((node.domain, node.op)):
+        elif rule := op_of(node).units:
             if all(name in seen.shape for name in (*node.inputs, node.outputs[0]) if name):
                 rule(t, node)
             else:

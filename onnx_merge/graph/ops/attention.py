@@ -1,11 +1,15 @@
-"""Rules for the fused ops that work head by head."""
+"""The fused ops that work head by head."""
+
+from itertools import pairwise
+from math import prod
 
 import numpy as np
 
 from ...arrays import Array
 from ..net import Node
+from ..tape import NoGradient, Shape, Tape
 from ..tracer import Editor, Tracer, along
-from .weighted import computed_weights
+from .weighted import computed_weights, swapped
 
 
 def _spread(t: Tracer, name: str, heads: Array) -> Array:
@@ -77,3 +81,91 @@ def rotary(t: Tracer, node: Node) -> None:
     size = 2 * t.seen.shape[node.inputs[2]][-1]  # of a head, where onnxruntime's op states no count
     count = shape[1] if len(shape) == 4 else node.attrs.get("num_heads") or shape[2] // size
     t.tie(t.labels[source], _spread(t, source, _heads(t, node, count, [], {"num_heads"})))
+
+
+def fused_macs(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    """Each element of the queries, and each of the result, meets every key."""
+    key = x[1] or x[0]
+    keys = y[1][-2] if y[1] else key[2 if len(key) == 4 else 1]
+    return keys * (prod(x[0] if x[1] else y[0]) + prod(y[0]))
+
+
+def packed_macs(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    queries = (*x[0][:2], node.attrs.get("qkv_hidden_sizes", y[0][2:])[0])
+    return prod(x[0]) * x[1][1] + fused_macs(node, [queries, queries], y)
+
+
+def _by_head(t: Tape, x: str, shape: Shape, count: int, shared: int) -> str:
+    """`[batch, shared heads, count / shared × tokens, size]`"""
+    if len(shape) == 3:
+        x = t.Transpose(t.reshaped(x, *shape[:2], count, -1), perm=[0, 2, 1, 3])
+    return t.reshaped(x, shape[0], shared, count // shared * shape[-2], -1)
+
+
+def _attend(t: Tape, node: Node, g: str, index: int, operands: list[str], shapes: list[Shape], rest: list[str]) -> str:
+    """The gradient at the queries, keys or values. `rest` are the op's further inputs.
+
+    The op itself, given an identity for its values, returns its attention weights, whatever its masks do.
+    """
+    attrs, (batch, *_, keys, _) = dict(node.attrs), shapes[1]
+    if attrs.get("softcap") or attrs.get("do_rotary") or {len(shape) for shape in shapes} not in ({3}, {4}):
+        raise NoGradient
+    if joined := len(shapes[0]) == 3:
+        counts = [attrs.get("num_heads") or attrs[name] for name in ("q_num_heads", "kv_num_heads")]
+    else:
+        counts = [shapes[0][1], shapes[1][1]]
+    count, shared = counts
+    eye = np.eye(keys, dtype=np.float32)
+    identity = t.Expand(np.tile(eye, shared), [batch, 1, 1]) if joined else t.Expand(eye, [batch, shared, 1, 1])
+    attrs.pop("qkv_hidden_sizes", None)
+    op = "MultiHeadAttention" if node.domain else "Attention"
+    p = _by_head(t, t.add(op, *operands[:2], identity, *rest, domain=node.domain, **attrs), shapes[0], count, shared)
+    q, k, v = (_by_head(t, x, shape, n, shared) for x, shape, n in zip(operands, shapes, (count, shared, shared)))
+    g = _by_head(t, g, shapes[0], count, shared)
+    if index == 2:
+        g = t.MatMul(swapped(t, p, 4), g)
+    else:
+        g = t.MatMul(g, swapped(t, v, 4))
+        g = t.Mul(p, t.Sub(g, t.ReduceSum(t.Mul(g, p), axes=[3])))
+        g = t.MatMul(swapped(t, g, 4), q) if index else t.MatMul(g, k)
+        g = t.Mul(g, attrs.get("scale") or (shapes[0][-1] / (count if joined else 1)) ** -0.5)
+    g = t.reshaped(g, batch, shared if index else count, shapes[index][-2], -1)
+    return t.reshaped(t.Transpose(g, perm=[0, 2, 1, 3]), *shapes[index]) if joined else g
+
+
+def fused_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """ONNX's Attention and onnxruntime's MultiHeadAttention."""
+    operands, rest = list(node.inputs[:3]), list(node.inputs[3:])
+    if index > 2 or len(operands) < 3 or not all(operands) or any(rest[3 if node.domain else 1 :]):
+        raise NoGradient
+    shapes = [t.shape[name] for name in operands]
+    if node.domain and node.input(3):
+        ends = np.cumsum([0, *(shape[-1] for shape in shapes)]).tolist()
+        operands = [t.Add(x, t.Slice(rest[0], [a], [b])) for x, a, b in zip(operands, ends, ends[1:])]
+        rest[0] = ""
+    return _attend(t, node, g, index, operands, shapes, rest)
+
+
+def packed_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """onnxruntime's Attention, which holds the Q, K and V projections in one weight."""
+    if index > 2 or node.input(4):
+        raise NoGradient
+    (x, weight), lead = node.inputs[:2], t.shape[node.inputs[0]][:2]
+    sizes = node.attrs.get("qkv_hidden_sizes") or [t.shape[weight][1] // 3] * 3
+    ends, projected = np.cumsum([0, *sizes]).tolist(), t.Add(t.MatMul(x, weight), node.input(2) or 0.0)
+    operands = [t.Slice(projected, [a], [b], [2]) for a, b in pairwise(ends)]
+    shapes, rest = [(*lead, size) for size in sizes], ["", node.input(3), node.input(5)]
+    parts = [_attend(t, node, g, part, operands, shapes, rest) for part in range(3)]
+    g = t.Concat(*parts, axis=2)
+    if index == 1:
+        return t.Gemm(t.Flatten(x, axis=2), t.Flatten(g, axis=2), transA=1)
+    return t.ReduceSum(g, axes=[0, 1], keepdims=0) if index else t.MatMul(g, t.Transpose(weight))
+
+
+def rotary_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """The adjoint of a rotation is the rotation back."""
+    if index:
+        raise NoGradient
+    inputs, sines = [g, *node.inputs[1:]], 3 if node.domain else 2
+    inputs[sines] = t.Neg(inputs[sines])
+    return t.add(node.op, *inputs, domain=node.domain, **node.attrs)

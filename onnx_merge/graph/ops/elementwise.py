@@ -1,14 +1,15 @@
-"""Rules for ops that work place by place, and for those that normalise or reduce along some axes."""
+"""Ops that work place by place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...arrays import Array
-from ..layers import is_inference_norm
 from ..net import Node
+from ..tape import Gradient, Tape
 from ..tracer import Kind, Tracer, varying
 
+STEP = 2**-8  # of a central difference, whose error in float32 is least about here
 Operand = tuple[int, Array | None, tuple[int, ...]]  # input index, labels, shape
 
 
@@ -85,41 +86,93 @@ def dropout(t: Tracer, node: Node) -> None:
         t.derive(output, [t.labels[node.inputs[0]]], "linear" if output == node.outputs[0] else "opaque")
 
 
-def channel_norm(t: Tracer, node: Node) -> None:
-    """BatchNormalization and InstanceNormalization."""
-    if not is_inference_norm(node) or not all(t.net.constant(name) for name in node.inputs[1:]):
-        return t.refuse(node, f"{node} is in training mode, or its parameters are computed")
-    if (labels := t.only(node.inputs[0], 1, f"{node} normalises across its units")) is not None:
-        cuts = [t.cut(node, index, labels.ravel(), gain=index == 1) for index in range(1, len(node.inputs))]
-        t.derive(node.outputs[0], [labels], "general", cuts=cuts)
+def unbroadcast(rule: Callable[[Tape, Node, str, int], str]) -> Gradient:
+    """From a gradient in the output's shape."""
+    return lambda t, node, g, index: t.unbroadcast(
+        rule(t, node, g, index), t.shape[node.outputs[0]], t.shape[node.inputs[index]]
+    )
 
 
-def softmax(t: Tracer, node: Node) -> None:
-    rank = t.seen.rank(node.inputs[0])
-    axis = node.attrs.get("axis", -1 if t.net.opset >= 13 else 1) % rank
-    axes = [axis] if t.net.opset >= 13 else range(axis, rank)
-    if (labels := t.mix(t.labels[node.inputs[0]], axes, f"{node} mixes its units")) is not None:
-        t.derive(node.outputs[0], [labels], "general", even=False)
+def slope(derivative: Callable[[Tape, str, str], str]) -> Gradient:
+    """From the derivative as a function of the input and the output."""
+    return lambda t, node, g, index: t.Mul(g, derivative(t, node.inputs[0], node.outputs[0]))
 
 
-def layer_norm(t: Tracer, node: Node) -> None:
-    rank, reason = t.seen.rank(node.inputs[0]), f"{node} normalises across its units"
-    axes = range(node.attrs.get("axis", -1) % rank, rank)
-    if any(node.outputs[1:]) or any(n in t.labels or t.seen.rank(n) > len(axes) for n in node.inputs[1:] if n):
-        return t.refuse(node, reason)
-    if (labels := t.mix(t.labels[node.inputs[0]], axes, reason)) is not None:
-        t.derive(node.outputs[0], [labels], "general", even=False)
+def zero_gradient(t: Tape, node: Node, g: str, index: int) -> None:
+    return None
 
 
-def reduce(t: Tracer, node: Node) -> None:
-    source = node.inputs[0]
-    if (axes := t.integers(node, "axes", 1)) is None or source not in t.labels:
-        return t.refuse(node, f"the axes of {node} are computed")
-    rank = t.seen.rank(source)
-    axes = [axis % rank for axis in axes] or ([] if node.attrs.get("noop_with_empty_axes") else list(range(rank)))
-    if (labels := t.mix(t.labels[source], axes, f"{node} reduces across its units")) is not None:
-        kinds: dict[str, Kind] = {"Mean": "linear", "Sum": "linear", "Max": "homogeneous", "Min": "homogeneous"}
-        name = node.op.removeprefix("Reduce")
-        even = name in ("Mean", "Max", "Min") or not t.seen.dynamic[source] & set(axes)
-        labels = labels if node.attrs.get("keepdims", 1) else labels.squeeze(tuple(axes))
-        t.derive(node.outputs[0], [labels], kinds.get(name, "general"), even)
+def identity_gradient(t: Tape, node: Node, g: str, index: int) -> str | None:
+    """Further inputs give only a type, a shape or a mode."""
+    return None if index else t.unbroadcast(g, t.shape[node.outputs[0]], t.shape[node.inputs[0]])
+
+
+def _difference(t: Tape, op: str, node: Node, x: str, step: str | float) -> str:
+    up, down = (t.add(op, move(x, step), domain=node.domain, **node.attrs) for move in (t.Add, t.Sub))
+    return t.Sub(up, down)
+
+
+def numeric(t: Tape, node: Node, g: str, index: int) -> str:
+    """A central difference, which serves any smooth activation. The step grows with x, or rounding would lose it."""
+    step = t.Clip(t.Mul(t.Abs(node.inputs[0]), STEP / 8), STEP)
+    return t.Mul(g, t.Div(_difference(t, node.op, node, node.inputs[0], step), t.Add(step, step)))
+
+
+@unbroadcast
+def gelu_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """The slope is constant past ±8, so a fixed step serves."""
+    x = t.Clip(t.Add(*node.inputs) if node.input(1) else node.inputs[0], -8.0, 8.0)
+    return t.Mul(g, t.Mul(_difference(t, node.op.removeprefix("Bias"), node, x, STEP), 0.5 / STEP))
+
+
+def erf_slope(t: Tape, x: str, y: str) -> str:
+    return t.Mul(t.Exp(t.Max(t.Mul(x, t.Neg(x)), -30.0)), 2 / np.pi**0.5)  # the floor avoids slow subnormals
+
+
+def hard_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """HardSigmoid and HardSwish."""
+    gate = node.outputs[0] if node.op == "HardSigmoid" else t.HardSigmoid(node.inputs[0], alpha=1 / 6)
+    inside = t.Ceil(t.Sub(gate, t.Mul(gate, gate)))
+    if node.op == "HardSigmoid":
+        return t.Mul(t.Mul(g, node.attrs.get("alpha", 0.2)), inside)
+    return t.Mul(g, t.Add(gate, t.Mul(t.Sub(gate, 0.5), inside)))
+
+
+@unbroadcast
+def leaky_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """LeakyRelu and PRelu."""
+    if index:
+        return t.Mul(g, t.Min(node.inputs[0], 0.0))
+    alpha = node.input(1) or node.attrs.get("alpha", 0.01)
+    return t.Mul(g, t.Add(t.Mul(t.ones_where(t.Greater(node.inputs[0], 0.0)), t.Sub(1.0, alpha)), alpha))
+
+
+@unbroadcast
+def power_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    x, exponent = node.inputs[0], t.Cast(node.inputs[1], to=1)
+    if index:
+        return t.Mul(t.Mul(g, node.outputs[0]), t.Log(t.Max(x, 1e-30)))
+    power = t.Pow(x, t.Sub(exponent, 1.0))
+    if np.any(t.fixed.get(node.inputs[1], 0) < 1):  # a root is infinitely steep at 0
+        power = t.Where(t.IsInf(power), 0.0, power)
+    return t.Mul(t.Mul(g, exponent), power)
+
+
+@unbroadcast
+def divide_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    share = t.Div(g, node.inputs[1])
+    return t.Neg(t.Mul(share, node.outputs[0])) if index else share
+
+
+@unbroadcast
+def chosen_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    """Max, Min and Clip. Of equal inputs, the first is chosen."""
+    *earlier, own = (t.ones_where(t.Equal(name, node.outputs[0])) for name in node.inputs[: index + 1] if name)
+    return t.Mul(g, t.Relu(t.Sub(own, t.Sum(*earlier))) if earlier else own)
+
+
+add_gradient = unbroadcast(lambda t, node, g, index: g)
+subtract_gradient = unbroadcast(lambda t, node, g, index: t.Neg(g) if index or node.op == "Neg" else g)
+mean_gradient = unbroadcast(lambda t, node, g, index: t.Mul(g, 1 / len(node.inputs)))
+multiply_gradient = unbroadcast(lambda t, node, g, index: t.Mul(g, node.inputs[1 - index]))
+where_gradient = unbroadcast(lambda t, node, g, index: t.Where(node.inputs[0], *((g, 0.0) if index == 1 else (0.0, g))))

@@ -1,8 +1,11 @@
-"""Rules for ops that join values or take parts of them."""
+"""Ops that join values or take parts of them."""
+
+from math import prod
 
 import numpy as np
 
 from ..net import Node
+from ..tape import Tape
 from ..tracer import Editor, Tracer, along, varying
 
 
@@ -111,3 +114,40 @@ def gather(t: Tracer, node: Node) -> None:
         t.hold(labels, axis, f"{node} picks among its units")
         indices = np.reshape(values, shape)
     t.derive(node.outputs[0], [labels.take(indices, axis)], "linear")
+
+
+def concat_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    ends = np.cumsum([0, *(t.shape[name][node.attrs["axis"]] for name in node.inputs)]).tolist()
+    return t.Slice(g, [ends[index]], [ends[index + 1]], [node.attrs["axis"]])
+
+
+def split_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    return t.Concat(*map(t.gradient, node.outputs), axis=node.attrs.get("axis", 0))
+
+
+def slice_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    shape, starts, ends = t.shape[node.inputs[0]], t.known(node, "starts", 1), t.known(node, "ends", 2)
+    axes, steps = t.known(node, "axes", 3, range(len(starts))), t.known(node, "steps", 4, [1] * len(starts))
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        places = np.arange(shape[axis])[max(start, -shape[axis]) : end : step]
+        g = t.scatter(g, len(shape), axis % len(shape), places, shape[axis])
+    return g
+
+
+def gather_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    shape, count = t.shape[node.inputs[0]], prod(t.shape[node.inputs[1]])
+    axis = node.attrs.get("axis", 0) % len(shape)
+    spread = [*shape[:axis], count, *shape[axis + 1 :]]
+    places = t.reshaped(node.inputs[1], count, *[1] * (len(shape) - axis - 1))
+    return t.ScatterElements(
+        t.zeros(shape), t.Expand(places, spread), t.reshaped(g, *spread), axis=axis, reduction="add"
+    )
+
+
+def gather_elements_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    zeros = t.zeros(t.shape[node.inputs[0]])
+    return t.ScatterElements(zeros, node.inputs[1], g, axis=node.attrs.get("axis", 0), reduction="add")
+
+
+def cumsum_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    return t.CumSum(g, node.inputs[1], **node.attrs | {"reverse": 1 - node.attrs.get("reverse", 0)})

@@ -1,15 +1,15 @@
-"""Rules for ops that change a value's shape, or report it."""
+"""Ops that change a value's shape, or report it."""
 
 from math import prod
 
 import numpy as np
 
 from ...arrays import Array
+from ...settings import SETTINGS
 from ..net import Node
 from ..sizes import proportional
+from ..tape import Tape
 from ..tracer import Editor, Tracer, varying
-
-MAX_LABELS = 2**22
 
 
 def _reshaped(labels: Array, before: tuple[int, ...], after: tuple[int, ...]) -> tuple[Array, Array] | None:
@@ -22,7 +22,7 @@ def _reshaped(labels: Array, before: tuple[int, ...], after: tuple[int, ...]) ->
         if prod(labels.shape[i:m]) > 1:
             spread[i:m], target[j:n] = before[i:m], after[j:n]
         i, j = m, n
-    if prod(spread) > MAX_LABELS:
+    if prod(spread) > SETTINGS.memory // 128:  # of int64 labels, in several copies
         return None
     extra = [wide if narrow == 1 else 1 for narrow, wide in zip(labels.shape, spread)]
     result = np.broadcast_to(labels, spread).reshape(target)
@@ -127,3 +127,29 @@ def _picked(t: Tracer, user: Node, vector: str, axes: list[int]) -> list[int]:
             if starts and ends:
                 return axes[starts[0] : ends[0]]
     return axes
+
+
+def reshape_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    return t.reshaped(g, *t.shape[node.inputs[0]])
+
+
+def transpose_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    order = node.attrs.get("perm", range(len(t.shape[node.inputs[0]]))[::-1])
+    return t.Transpose(g, perm=np.argsort(order).tolist())
+
+
+def depth_to_space_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    (batch, channels, height, width), block = t.shape[node.inputs[0]], node.attrs["blocksize"]
+    g = t.reshaped(g, batch, channels // block**2, height, block, width, block)
+    order = [0, 1, 3, 5, 2, 4] if node.attrs.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    return t.reshaped(t.Transpose(g, perm=order), batch, channels, height, width)
+
+
+def space_to_depth_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    return t.DepthToSpace(g, **node.attrs)
+
+
+def tile_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    before, after = t.shape[node.inputs[0]], t.shape[node.outputs[0]]
+    g = t.reshaped(g, *(size for old, new in zip(before, after) for size in (new // max(old, 1), old)))
+    return t.ReduceSum(g, axes=list(range(0, 2 * len(before), 2)), keepdims=0)

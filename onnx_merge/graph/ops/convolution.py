@@ -1,48 +1,50 @@
-"""Gradients of products and convolutions."""
+"""Conv and ConvTranspose."""
 
 from itertools import product
 from math import prod
 
 import numpy as np
 
-from ....methods.windows import Window
-from ...kernels import window_of
-from ...net import Node
-from .tape import Shape, Tape
+from ...methods.windows import Window
+from ..kernels import kernel_of, window_of
+from ..layers import is_depthwise
+from ..net import Node
+from ..tape import Shape, Tape
+from ..tracer import Editor, Tracer, along
+from .weighted import computed_weights
 
 
-def gemm(t: Tape, node: Node, g: str, index: int) -> str:
-    if index == 2:
-        g = t.unbroadcast(g, t.shape[node.outputs[0]], t.shape[node.inputs[2]])
-        return g if node.attrs.get("beta", 1) == 1 else t.Mul(g, node.attrs["beta"])
-    (a, b), alpha = node.inputs[:2], node.attrs.get("alpha", 1.0)
-    ta, tb = (int(node.attrs.get(name, 0)) for name in ("transA", "transB"))
-    if index:
-        left, right, first, second = (g, a, 1, ta) if tb else (a, g, 1 - ta, 0)
+def units(t: Tracer, node: Node) -> None:
+    """A Conv or ConvTranspose that is no layer: depthwise, or with weights that are not constants."""
+    source, kernel = node.inputs[0], kernel_of(t.net, t.seen, node)
+    constant = all(t.net.constant(name) for name in node.inputs[1:] if name)
+    if kernel is None or not constant or not is_depthwise(kernel, t.seen.shape[source][1]):
+        return computed_weights(t, node)
+    if (channels := t.only(source, 1, f"{node} reads it along another axis")) is None or channels.size == 1:
+        return t.refuse(node, f"{node} reads it along another axis")
+    multiplier = t.seen.shape[node.outputs[0]][1] // channels.size
+    labels = channels.repeat(multiplier, 1)
+    owners = channels if kernel.window.transposed else labels
+    cuts = [t.cut(node, 1, along(owners, 0, kernel.rank), gain=True)]
+    if node.input(2):
+        cuts.append(t.cut(node, 2, labels.ravel()))
+    if owners.size < labels.size:
+        t.derive(node.outputs[0], [labels], "opaque")
     else:
-        left, right, first, second = (b, g, tb, 1) if ta else (g, b, 0, 1 - tb)
-    return t.Gemm(left, right, transA=first, transB=second, alpha=alpha)
+        t.derive(node.outputs[0], [labels], "general" if node.input(2) else "linear", kernel.window.even, cuts)
+
+    def edit(e: Editor) -> None:
+        if kept := e.kept(channels):
+            e.net.set_attribute(node.key, "group", int(kept[1].sum()))
+
+    t.edits.append(edit)
 
 
-def matmul(t: Tape, node: Node, g: str, index: int) -> str:
-    (a, b), (m, n) = node.inputs, (t.shape[name] for name in node.inputs)
-    m, n = m if len(m) > 1 else (1, *m), n if len(n) > 1 else (*n, 1)
-    if len(n) == 2:  # one matrix for all rows
-        rows, g = t.reshaped(a, prod(m[:-1]), m[-1]), t.reshaped(g, prod(m[:-1]), n[1])
-        g = t.Gemm(rows, g, transA=1) if index else t.Gemm(g, t.reshaped(b, *n), transB=1)
-    else:
-        batch = np.broadcast_shapes(m[:-2], n[:-2])
-        g, own = t.reshaped(g, *batch, m[-2], n[-1]), (m, n)[index]
-        g = t.MatMul(swapped(t, t.reshaped(a, *m), len(m)), g) if index else t.MatMul(g, swapped(t, b, len(n)))
-        g = t.unbroadcast(g, (*batch, *own[-2:]), own)
-    return t.reshaped(g, *t.shape[node.inputs[index]])
+def macs(node: Node, x: list[Shape], y: list[Shape]) -> int:
+    return prod((y if node.op == "Conv" else x)[0]) * prod(x[1][1:])
 
 
-def swapped(t: Tape, x: str, rank: int) -> str:
-    return t.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
-
-
-def convolution(t: Tape, node: Node, g: str, index: int) -> str:
+def gradient(t: Tape, node: Node, g: str, index: int) -> str:
     """Conv and ConvTranspose, which are each other's adjoints."""
     (x, weight), (before, stored, after) = node.inputs[:2], (t.shape[n] for n in (*node.inputs[:2], node.outputs[0]))
     if index == 2:
