@@ -129,13 +129,14 @@ def erf_slope(t: Tape, x: str, y: str) -> str:
     return t.Mul(t.Exp(t.Max(t.Mul(x, t.Neg(x)), -30.0)), 2 / np.pi**0.5)  # the floor avoids slow subnormals
 
 
-def hard_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    """HardSigmoid and HardSwish."""
-    gate = node.outputs[0] if node.op == "HardSigmoid" else t.HardSigmoid(node.inputs[0], alpha=1 / 6)
-    inside = t.Ceil(t.Sub(gate, t.Mul(gate, gate)))
-    if node.op == "HardSigmoid":
-        return t.Mul(t.Mul(g, node.attrs.get("alpha", 0.2)), inside)
-    return t.Mul(g, t.Add(gate, t.Mul(t.Sub(gate, 0.5), inside)))
+def hard_sigmoid_gradient(t: Tape, node: Node, g: str, index: int) -> str:
+    y = node.outputs[0]
+    return t.Mul(t.Mul(g, node.attrs.get("alpha", 0.2)), t.Ceil(t.Sub(y, t.Mul(y, y))))
+
+
+def hard_swish_slope(t: Tape, x: str, y: str) -> str:
+    inside = t.ones_where(t.Less(t.Abs(x), 3.0))
+    return t.Add(t.HardSigmoid(x, alpha=1 / 6), t.Mul(t.Mul(inside, x), 1 / 6))
 
 
 @unbroadcast

@@ -116,14 +116,18 @@ def channel_norm_gradient(t: Tape, node: Node, g: str, index: int) -> str:
     groups = node.attrs.get("num_groups", count)
     wide = (shape[0], groups, count // groups, prod(shape[1:]) // count)
     spread = (*wide[1:3], 1)
-    x, g = t.reshaped(node.inputs[0], *wide), t.reshaped(g, *wide)
+    x, grouped = t.reshaped(node.inputs[0], *wide), t.reshaped(g, *wide)
     scale, _, *stored = (t.reshaped(name, *spread) for name in node.inputs[1:])
     if stored:
         inverse = t.Reciprocal(t.Sqrt(t.Add(stored[1], node.attrs.get("epsilon", 1e-5))))
-        standard, at_x = t.Mul(t.Sub(x, stored[0]), inverse), t.Mul(g, t.Mul(scale, inverse))
+        standard = t.Mul(t.Sub(x, stored[0]), inverse)
+        at_x = t.Mul(g, t.reshaped(t.Mul(scale, inverse), count, *[1] * (len(shape) - 2)))
     else:
-        standard, at_x = _standardised(t, node, x, t.Mul(g, scale), [2, 3])
-    g = t.unbroadcast(t.Mul(g, standard) if index == 1 else g, wide, spread) if index else at_x
+        standard, at_x = _standardised(t, node, x, t.Mul(grouped, scale), [2, 3])
+        at_x = t.reshaped(at_x, *shape)
+    if not index:
+        return at_x
+    g = t.unbroadcast(t.Mul(grouped, standard) if index == 1 else grouped, wide, spread)
     return t.reshaped(g, *t.shape[node.inputs[index]])
 
 
