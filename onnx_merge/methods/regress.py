@@ -21,7 +21,8 @@ class Design:
         self.rows, self.mean = self.prepare(rows)
         self.moments = solve.product(self.rows, self.rows)
         self.moments /= len(rows)
-        ridge = floor + SETTINGS.ridge_per_column * (SETTINGS.spatial_ridge if spatial else 1) * rows.shape[1] / count
+        crowding = rows.shape[1] / count
+        ridge = floor + SETTINGS.ridge_per_column * crowding * (SETTINGS.spatial_ridge if spatial else 1) + crowding**2
         self.penalty = ridge * (self.moments.diagonal() + 0.1 * self.moments.diagonal().mean() + 1e-30)
         self.moments[np.diag_indices_from(self.moments)] += self.penalty
 

@@ -74,9 +74,7 @@ class Planner:
             if layer.affine and (layer.key not in shared or layer.weight_name(student.net) in student.net.origin)
         ]
         shapes = [np.sum(mask) for x in layers for mask in structure.masks(x, student.alive)]
-        weights = sum(
-            o * i * x.kernel.window.taps * (o + i + 150) + 1e7 for x, o, i in zip(layers, shapes[::2], shapes[1::2])
-        )
+        weights = sum(300 * o * i * x.kernel.window.taps + 3e6 for x, o, i in zip(layers, shapes[::2], shapes[1::2]))
         kept = macs(sizes) / max(macs.whole, 1)
         own = kept * macs.whole + kept**0.5 * (runner.cost - macs.whole)
         work = share * fitting.effort.training(runner.cost, fitting.real, self._costs["params"].whole)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from ..arrays import Feed
 from ..data.variations import vary
@@ -21,7 +20,8 @@ from ..runtime.masks import real_tokens, trimmed
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from .loss import Fitting
-from .optimiser import Optimiser
+from .weights import Weights
+from ..methods.adam import Adam
 
 X = lambda k, d: float(os.environ.get(k, d))
 
@@ -48,29 +48,27 @@ def distil(
     best, least = student, held_out(student)
     if not 0 < least < np.inf:
         return student
-    optimiser, workers = Optimiser(student, layers), min(engine.threads, plan.shards)
-    engine = replace(engine, threads=engine.threads // workers)
-    backward = Backward(engine, optimiser.net, list(loss.terms), list(optimiser.values), loss.seed)
-    length, done, failures = SETTINGS.rate * least**0.5, 0, 0
+    runner, workers = fitting.runner, min(engine.threads, plan.shards)
+    weights = Weights(engine, student, layers, runner.batches(fitting.samples[: 4 * plan.size], runner.backward_size))
+    adam, engine = Adam(weights.vector, weights.sizes), replace(engine, threads=engine.threads // workers)
+    backward = Backward(engine, weights.net, list(loss.terms), list(weights.views), loss.seed)
+    rate, done = SETTINGS.rate, 0
     with ThreadPoolExecutor(workers) as pool:
         apply: Mapper = pool.map if workers > 1 else map
-        shards = _shards(replace(fitting, runner=replace(fitting.runner, engine=engine)), teacher, student, plan, apply)
+        shards = _shards(replace(fitting, runner=replace(runner, engine=engine)), teacher, student, plan, apply)
+        if X("V", 0): print(f"{least:.4f} ->", end=" ")
         for number in range(SETTINGS.rounds):
-            if number in (0, int(X("REFRESH", 3))):
-                optimiser.precondition(fitting, number)
-            with threadpool_limits(engine.threads):
-                while done < plan.steps * (number + 1) // SETTINGS.rounds:
-                    announce(f"Distilling (held-out error {least**0.5:.3f})", done, plan.steps)
-                    feeds = [shard | optimiser.values for shard in islice(shards, plan.shards)]
-                    gradients = [found for found, _ in apply(backward.run, feeds)]
-                    optimiser.step(gradients, length * (1 - done / plan.steps), apply)
-                    done += 1
+            while done < plan.steps * (number + 1) // SETTINGS.rounds:
+                announce(f"Distilling (held-out error {least**0.5:.3f})", done, plan.steps)
+                lot = list(islice(shards, plan.shards))
+                gradients = list(apply(lambda shard: weights.flat(backward.run(shard | weights.views)[0]), lot))
+                adam.step(gradients, rate * min(10 * (done + 1) / plan.steps, 1 - done / plan.steps), apply)
+                done += 1
             found = np.inf
             with suppress(WeightOverflow):
-                found = held_out(candidate := optimiser.result())
-            if X("V", 0):
-                print(f"{found:.5f}", end=" " if number < SETTINGS.rounds - 1 else f" | {plan}\n")
-            if found < least:
+                found = held_out(candidate := weights.result())
+            if X("V", 0): print(f"{found:.4f}", end=" " if number < SETTINGS.rounds - 1 else f" | {plan}\n")
+            if found < least or X("LAST", 0):
                 best, least = candidate, found
     return best
 

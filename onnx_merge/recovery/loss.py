@@ -13,7 +13,7 @@ from scipy.special import log_expit, log_softmax
 from ..arrays import Array, Feed, generator
 from ..graph.groups import Structure
 from ..graph.net import Net
-from ..graph.ops.gradients.tape import Tape
+from ..graph.tape import Tape
 from ..quality.judge import Reference
 from ..quality.parts import Part, describe_part, last_features
 from ..quality.task import Task, Values, probabilities, read
@@ -113,6 +113,12 @@ def find_hints(structure: Structure, runner: Runner, task: Task, remarks: list[s
     weights = dict.fromkeys(
         last_features(structure, task.parts) * (SETTINGS.feature_weight > 0), SETTINGS.feature_weight
     )
+    import os
+    if s := float(os.environ.get("SUMS", 0)):
+        from ..graph.surroundings import Surroundings
+        around = Surroundings(structure)
+        sums = [around.sum_of(x) for x in structure.layers.values() if around.skip_of(x)]
+        weights = dict.fromkeys(sums, s / max(len(sums), 1)) | weights
     weights |= dict.fromkeys(gaps, 1 / max(len(gaps), 1))
     return {describe_part(structure, n): w for n, w in weights.items() if n not in names and n in net.producer}
 
