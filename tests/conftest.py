@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # as the command does; it must come before numpy
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # and this before onnxruntime
@@ -7,12 +8,15 @@ import numpy as np
 import pytest
 from helpers import SAMPLES, run
 
-from onnx_merge.steps import budget
+from onnx_merge.settings import EFFORTS
 
 
-@pytest.fixture(autouse=True)
-def brief_refinement(monkeypatch):
-    monkeypatch.setattr(budget, "SPARE_SECONDS", 0.4)
+@pytest.fixture(autouse=True, scope="session")
+def brief_training():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, most in {"quick": 2e9, "normal": 1e10, "high": 4e10}.items():
+            patch.setitem(EFFORTS, name, replace(EFFORTS[name], most=most))
+        yield
 
 
 @pytest.fixture(scope="session")

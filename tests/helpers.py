@@ -10,6 +10,16 @@ from onnx import numpy_helper
 from onnx_merge import compress, inspect
 
 SAMPLES = Path(__file__).parent.parent / "sample_models"
+GEOMETRIES = [
+    ("Conv", "strides=[2,1], pads=[0,2,1,0], dilations=[1,2]", 1),
+    ("Conv", 'auto_pad="SAME_UPPER", strides=[2,2]', 1),
+    ("Conv", 'auto_pad="SAME_LOWER", strides=[2,2]', 1),
+    ("Conv", "pads=[1,1,1,1], group=2", 2),
+    ("ConvTranspose", "strides=[2,2], pads=[1,0,1,1], output_padding=[1,0]", 1),
+    ("ConvTranspose", 'auto_pad="SAME_UPPER", strides=[2,2]', 1),
+    ("ConvTranspose", "strides=[2,2], output_shape=[16,16]", 1),
+    ("ConvTranspose", "dilations=[2,1], group=2", 2),
+]
 ort.set_default_logger_severity(4)
 
 

@@ -157,8 +157,11 @@ def test_no_output_may_be_the_data(link, data):
 
 
 def test_help_imports_no_heavy_library():
-    script = "import sys, onnx_merge.cli; print({'numpy', 'onnx', 'rich'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    line = [sys.executable, "-X", "importtime", "-m", "onnx_merge", "--help"]
+    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {row.split("|")[-1].strip() for row in result.stderr.splitlines()}
+    assert "--retention" in result.stdout
+    assert imported & {"click", "numpy", "onnx", "rich"} == {"click"}
 
 
 def test_json_report_matches_its_documentation():

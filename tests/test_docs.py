@@ -4,6 +4,7 @@ import ast
 import re
 import shlex
 import signal
+from graphlib import TopologicalSorter
 
 import pytest
 from click.testing import CliRunner
@@ -13,6 +14,7 @@ from onnx_merge.cli import main
 
 ROOT = SAMPLES.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ORDER = "cli api pipeline analysis report planning passes recovery quality data io runtime graph methods"
 
 
 def blocks(language):
@@ -45,12 +47,30 @@ def test_the_reference_names_every_option():
     assert [flag for flag in flags if f"`{flag}" not in text] == []
 
 
-def test_imports_go_one_way():
-    order = ["steps", "model", "runtime", "data", "graph", "methods"]
-    for rank, package in enumerate(order):
-        for file in (ROOT / "onnx_merge" / package).rglob("*.py"):
-            nodes = list(ast.walk(ast.parse(file.read_text())))
-            modules = {(node.module or "").split(".")[0] for node in nodes if isinstance(node, ast.ImportFrom)}
-            modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-            forbidden = {*order[:rank], "api", "cli", "pipeline", *["onnx", "onnxruntime"] * (package == "methods")}
-            assert not modules & forbidden, file
+def imports():
+    """For each module but the package's front, the modules that it imports. Names are tuples of their parts."""
+    paths = {file: file.relative_to(ROOT).with_suffix("").parts for file in (ROOT / "onnx_merge").rglob("*.py")}
+    names = {file: path[:-1] if path[-1] == "__init__" else path for file, path in paths.items()}
+    found = {name: set() for name in names.values()}
+    for file, name in names.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                found[name] |= {tuple(alias.name.split(".")) for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                base = (*paths[file][: -node.level], *(node.module.split(".") if node.module else ()))
+                found[name] |= {(*base, x.name) if (*base, x.name) in found else base for x in node.names}
+    return {name: modules for name, modules in found.items() if len(name) > 1}
+
+
+def test_imports_go_downwards():
+    order, wrong = ORDER.split(), []
+    for (_, package, *rest), modules in imports().items():
+        above = order[: order.index(package)] if package in order else order * (package != "__main__")
+        forbidden = {("onnx_merge", name) for name in above}
+        foreign = {"onnx", "onnxruntime"} if package == "methods" else set()
+        wrong += [(package, *rest, module) for module in modules if module[:2] in forbidden or module[0] in foreign]
+    assert wrong == []
+
+
+def test_imports_form_no_circle():
+    TopologicalSorter(imports()).prepare()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnx_merge.methods import allocate, select
+from onnx_merge.methods import allocate, obs
 from onnx_merge.methods.cost import Cost, Term
 
 
@@ -24,7 +24,7 @@ def test_predicted_loss_is_the_loss_after_a_refit(units, blocks, seed):
     for block in blocks:
         rows = rng.standard_normal((3 * units * block, units * block))
         problems.append((rows.T @ rows, rng.standard_normal((units * block, 4)), block))
-    ranking = select.rank([select.View(w, np.linalg.inv(g)) for g, w, _ in problems], units)
+    ranking = obs.rank([obs.View(w, np.linalg.inv(g)) for g, w, _ in problems], units)
     for width in {1, units // 3 + 1, units - 1}:
         kept = ranking.best(width, np.zeros(units, int))
         assert ranking.loss[width] == pytest.approx(sum(loss_without(g, w, kept, b) for g, w, b in problems), rel=1e-6)
@@ -33,8 +33,8 @@ def test_predicted_loss_is_the_loss_after_a_refit(units, blocks, seed):
 def test_one_of_each_pair_of_twins_stays():
     rng = np.random.default_rng(0)
     rows = np.tile(rng.standard_normal((900, 60)), 2) + 1e-3 * rng.standard_normal((900, 120))
-    view = select.View(rng.standard_normal((120, 5)), np.linalg.inv(rows.T @ rows))
-    assert sorted(select.rank([view], 120, 60).best(60, np.zeros(120, int)) % 60) == list(range(60))
+    view = obs.View(rng.standard_normal((120, 5)), np.linalg.inv(rows.T @ rows))
+    assert sorted(obs.rank([view], 120, 60).best(60, np.zeros(120, int)) % 60) == list(range(60))
 
 
 @pytest.mark.parametrize("share", [0.1, 0.3, 0.7])

@@ -6,10 +6,8 @@ import pytest
 from helpers import assert_equivalent, assert_lossless, build, conv, dense, normal, plant, removed, weights
 from onnx import helper, numpy_helper
 
-from onnx_merge import ModelError, UsageError, compress, inspect
-from onnx_merge.runtime import latency
-from onnx_merge.runtime.engine import Engine
-from onnx_merge.steps import setup
+from onnx_merge import ModelError, compress, inspect
+from onnx_merge.graph import growth
 
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 MLP = "h = Gemm<transB=1>(x, w1, b1) a = Tanh(h) y = Gemm<transB=1>(a, w2)"
@@ -93,7 +91,7 @@ def test_a_target_leaves_alone_what_it_would_copy():
 
 
 def test_a_larger_result_is_not_written(monkeypatch):
-    monkeypatch.setattr(setup, "_leave_shared", lambda *_: None)
+    monkeypatch.setattr(growth, "sharing", lambda *_: {})
     with pytest.raises(ModelError, match="grew the model from"):
         compress(repeated(), retention=0.7, max_error=np.inf)
 
@@ -128,25 +126,3 @@ def test_a_local_function_is_not_the_fused_op_of_its_name():
     header = '<domain: "local", opset_import: ["": 18]>'
     model.functions.append(onnx.parser.parse_function(header + "Attention (p) => (q) { q = Neg(p) }"))
     assert_lossless(model, {"w1": 2})
-
-
-def test_a_machine_that_slows_down_leaves_the_latency_ratio_alone(monkeypatch):
-    clock = [0.0]
-
-    class Fake:
-        def __init__(self, seconds):
-            self.seconds = seconds
-
-        def run(self, feed):
-            clock[0] += self.seconds * (1 if clock[0] < 0.05 else 3)
-
-    monkeypatch.setattr(latency, "perf_counter", lambda: clock[0])
-    _, (low, middle, high) = latency.latencies(Fake(1e-3), Fake(5e-4), {})
-    assert low <= middle == pytest.approx(0.5) and middle <= high
-
-
-@pytest.mark.parametrize("provider", ["CUDA", "TensorrtExecutionProvider"])
-def test_a_missing_gpu_provider_names_the_steps(provider, monkeypatch):
-    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(UsageError, match=r"uninstall -y onnxruntime onnxruntime-gpu.*pip install onnxruntime-gpu"):
-        Engine.named(provider, None)

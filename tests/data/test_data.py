@@ -10,8 +10,8 @@ from PIL import Image
 
 from onnx_merge import DataError, compress
 from onnx_merge.data import images
-from onnx_merge.graph.inputs import Input
 from onnx_merge.data.read import read
+from onnx_merge.graph.inputs import Input
 
 FLOAT = np.dtype(np.float32)
 ROW, PICTURE = Input("x", FLOAT, (None, 3)), Input("x", FLOAT, (1, 3, 4, 6))

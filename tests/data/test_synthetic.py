@@ -5,17 +5,21 @@ import pytest
 from helpers import SAMPLES, build, conv, dense, normal, relative_error, run, weights
 
 from onnx_merge import ModelError, compress
+from onnx_merge.analysis import analyse
+from onnx_merge.data.synthetic.levels import infer_levels
+from onnx_merge.data.synthetic.synthesis import Synthesiser
+from onnx_merge.graph.inputs import describe
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine
-from onnx_merge.steps.levels import infer_levels
-from onnx_merge.steps.setup import set_up
-from onnx_merge.steps.synthesis import Synthesiser
 
 
-def synthesiser(model, **options):
-    maker = Synthesiser(set_up(load(model).net, Engine(), Options.of(options), lambda *_: None)[0])
-    infer_levels(maker)
+def synthesiser(model, **keywords):
+    net, options = load(model).net, Options.of(keywords)
+    found = analyse(net, Engine(), describe(net.inputs, options.input_shape, options.input_range), None, 0)
+    (part,) = found.parts
+    maker = Synthesiser(found.structure, found.runner, found.inputs, part.name if part.cells == 1 else None, 0)
+    infer_levels(maker, [part.name])
     return maker
 
 
@@ -91,7 +95,9 @@ def test_steering_reaches_every_class_and_stays_in_range():
 def test_only_classifiers_of_images_are_steered():
     for model in (dense(), conv()):
         maker = synthesiser(model)
-        assert maker.steered(maker.draw(8, "test"), 8, "test") is None
+        plain = maker.draw(8, "test")
+        before = plain.feed()["x"].copy()
+        np.testing.assert_array_equal(maker.steered(plain, 8, "test").feed()["x"], before)
 
 
 def test_very_few_rows_are_joined_by_inferred_ones(digits):

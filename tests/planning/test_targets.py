@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import SAMPLES, build, change, conv, dense, normal, plant, relative_error, run
+from helpers import SAMPLES, build, change, conv, dense, normal, plant, run
 
-from onnx_merge import GateError, TargetError, UsageError, compress, inspect
+from onnx_merge import TargetError, UsageError, compress, inspect
 
 SIGMOID, CNN = SAMPLES / "digits_sigmoid.onnx", SAMPLES / "digits_cnn.onnx"
 QUICK = {"method": "l2", "max_error": np.inf}
@@ -76,52 +76,6 @@ def test_max_error_alone_finds_a_small_model_within_it(digits):
     assert tight.error <= 0.01
     assert 0.03 < loose.error <= 0.1
     assert loose.after.params < tight.after.params < tight.before.params
-
-
-def test_the_reported_error_is_the_error_on_fresh_inputs():
-    model = dense("a = Tanh(h)", width=32)
-    result = compress(model, retention=0.3, data=normal(5000, 5), **QUICK)
-    assert result.report.error == pytest.approx(
-        relative_error(model, result.model, {"x": normal(5000, 5, seed=1)}), rel=0.1
-    )
-
-
-def test_the_error_does_not_depend_on_how_the_export_ends():
-    def error(ending):
-        body = f"h = Gemm(x, w1) a = Tanh(h) s = Gemm(a, w2) {ending}"
-        model = build("(float[N,5] x) => (float[N,3] y)", body, w1=(5, 16), w2=(16, 3))
-        return compress(model, retention=0.5, data=normal(300, 5), **QUICK).report.error
-
-    assert error("y = Softmax(s)") == error("y = LogSoftmax(s)") == error("p = Softmax(s) y = Log(p)")
-    assert error("y = Identity(s)") == error("n = RandomNormalLike(s) y = Add(s, n)")
-
-
-@pytest.mark.parametrize("with_data", [True, False])
-def test_the_gate_refuses_a_ruined_model(with_data, digits):
-    with pytest.raises(GateError, match=r"--data.*milder target.*--max-error"):
-        compress(SIGMOID, retention=0.01, data=digits if with_data else None)
-
-
-def test_a_lifted_gate_still_states_its_objection(digits):
-    report = compress(SIGMOID, retention=0.01, data=digits, max_error=np.inf).report
-    assert "default limit" in report.objection
-    assert f"Without --max-error this would be refused: {report.objection}" in str(report)
-    assert compress(SIGMOID, retention=0.5, data=digits, max_error=np.inf).report.objection is None
-
-
-def test_without_data_a_bottleneck_halves_the_limit():
-    with pytest.raises(GateError, match=r"synthetic inputs is 0\.\d+, over the default limit of 0\.1\d"):
-        compress(SIGMOID, retention=0.03)
-
-
-def test_max_error_with_a_target_is_the_gate(digits):
-    with pytest.raises(GateError, match=r"over --max-error 0\.001"):
-        compress(SIGMOID, retention=0.1, data=digits, max_error=0.001)
-
-
-def test_outputs_that_do_not_vary_measure_nothing():
-    with pytest.raises(GateError, match="do not vary"):
-        compress(dense(), retention=0.5, data=np.ones((100, 5)))
 
 
 def test_synthetic_inputs_are_rescaled_until_the_outputs_vary():

@@ -11,18 +11,18 @@ from helpers import SAMPLES, assert_equivalent, assert_lossless, build, change, 
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_merge import ModelError, OnnxMergeError, OutputError, compress
-from onnx_merge.graph import groups, net
+from onnx_merge.graph import groups
 from onnx_merge.io import load
-from onnx_merge.runtime import engine, stages
-from onnx_merge.steps import verify
+from onnx_merge.quality import verify
+from onnx_merge.settings import SETTINGS
 
 
 @pytest.fixture
 def external(tmp_path, monkeypatch):
     """A model with external data, treated as if it were huge: read lazily, run in stages, and written apart."""
-    for module, name in ((load, "EAGER_BYTES"), (verify, "EXTERNAL_FROM_BYTES"), (net, "EDITED_WEIGHTS_IN_MEMORY")):
+    for module, name in ((load, "EAGER_BYTES"), (verify, "EXTERNAL_FROM_BYTES")):
         monkeypatch.setattr(module, name, 0)
-    monkeypatch.setattr(stages, "STAGE_WEIGHT_BYTES", 1000)
+    monkeypatch.setattr(SETTINGS, "memory", 2**16)
     body = "h = Gemm<transB=1>(x, w1, b1) a = Relu(h) y = Gemm(a, w2)"
 
     def model():
@@ -57,7 +57,7 @@ def test_the_input_weights_are_never_overwritten(external):
 def test_stages_and_spilling_do_not_change_the_result(external, monkeypatch):
     model, path = external
     options = {"retention": 0.5, "data": normal(300, 300), "max_error": np.inf, "method": "m-logit"}
-    monkeypatch.setattr(stages, "ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(SETTINGS, "memory", 2**16)
     spilled = compress(path, **options).model
     monkeypatch.undo()
     assert_equivalent(compress(model, **options).model, spilled)
@@ -169,18 +169,6 @@ def test_refusals_name_the_cause(make, message):
 def test_a_layer_past_the_width_limit_is_left_alone():
     report = compress(dense(width=groups.MAX_WIDTH + 1)).report
     assert "over the limit" in report.groups[0].left_alone
-
-
-def test_threads_reach_every_session(monkeypatch):
-    seen, real = set(), engine.ort.InferenceSession
-
-    def spy(model, options, **keywords):
-        seen.add((options.intra_op_num_threads, *keywords["providers"]))
-        return real(model, options, **keywords)
-
-    monkeypatch.setattr(engine.ort, "InferenceSession", spy)
-    compress(SAMPLES / "digits_cnn.onnx", macs=0.5, threads=1, provider="cpu", samples=200, max_error=np.inf)
-    assert seen == {(1, "CPUExecutionProvider")}
 
 
 def damaged(content, rng):

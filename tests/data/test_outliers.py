@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from onnx_merge.data import images
-from onnx_merge.graph.inputs import Input
 from onnx_merge.data.read import read
+from onnx_merge.graph.inputs import Input
 
 N = 1000
 

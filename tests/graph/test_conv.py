@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import (
+    GEOMETRIES,
     assert_frozen,
     assert_lossless,
     build,
@@ -201,18 +202,6 @@ def test_a_frozen_group_leaves_the_others_free(middle, reason):
     model = build("(float[N,3,4,4] x) => (float[N,2,?,?] y)", body, opset=21, ir=10, w3=(2, 6, 1, 1), **shapes)
     result = assert_frozen(plant(plant(model, "w1", "b1"), "w2", "b2"), "w1", reason)
     assert result.report.groups[1].width_after == 4
-
-
-GEOMETRIES = [
-    ("Conv", "strides=[2,1], pads=[0,2,1,0], dilations=[1,2]", 1),
-    ("Conv", 'auto_pad="SAME_UPPER", strides=[2,2]', 1),
-    ("Conv", 'auto_pad="SAME_LOWER", strides=[2,2]', 1),
-    ("Conv", "pads=[1,1,1,1], group=2", 2),
-    ("ConvTranspose", "strides=[2,2], pads=[1,0,1,1], output_padding=[1,0]", 1),
-    ("ConvTranspose", 'auto_pad="SAME_UPPER", strides=[2,2]', 1),
-    ("ConvTranspose", "strides=[2,2], output_shape=[16,16]", 1),
-    ("ConvTranspose", "dilations=[2,1], group=2", 2),
-]
 
 
 @pytest.mark.parametrize(("op", "attributes", "groups"), GEOMETRIES)
