@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 from helpers import SAMPLES, run
 
+from onnx_merge.runtime import latency
 from onnx_merge.settings import EFFORTS
 
 
 @pytest.fixture(autouse=True, scope="session")
-def brief_training():
+def brief_runs():
+    """Little training, and one run of each model in a round of timing."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, most in {"quick": 2e9, "normal": 1e10, "high": 4e10}.items():
+        for name, most in {"quick": 1e9, "normal": 4e9, "high": 2e10}.items():
             patch.setitem(EFFORTS, name, replace(EFFORTS[name], most=most))
+        patch.setattr(latency, "SECONDS", 0)
         yield
 
 

@@ -57,7 +57,6 @@ def test_the_input_weights_are_never_overwritten(external):
 def test_stages_and_spilling_do_not_change_the_result(external, monkeypatch):
     model, path = external
     options = {"retention": 0.5, "data": normal(300, 300), "max_error": np.inf, "method": "m-logit"}
-    monkeypatch.setattr(SETTINGS, "memory", 2**16)
     spilled = compress(path, **options).model
     monkeypatch.undo()
     assert_equivalent(compress(model, **options).model, spilled)

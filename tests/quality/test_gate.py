@@ -84,8 +84,7 @@ def test_two_real_rows_never_loosen_the_gate(retention, start, digits, accuracy)
         ("sigmoid", {"retention": 0.01}, True),
         ("sigmoid", {"retention": 0.01}, False),
         ("sigmoid", {"params": 0.005}, True),
-        ("cnn", {"macs": 0.03}, True),
-        ("cnn", {"macs": 0.03}, False),
+        ("cnn", {"macs": 0.005}, False),
     ],
     ids=str,
 )

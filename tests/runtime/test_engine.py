@@ -31,6 +31,7 @@ def test_a_machine_that_slows_down_leaves_the_latency_ratio_alone(monkeypatch):
         def run(self, feed):
             clock[0] += self.seconds * (1 if clock[0] < 0.05 else 3)
 
+    monkeypatch.setattr(latency, "SECONDS", 0.02)
     monkeypatch.setattr(latency, "perf_counter", lambda: clock[0])
     _, (low, middle, high) = latency.latencies(Fake(1e-3), Fake(5e-4), {})
     assert low <= middle == pytest.approx(0.5) and middle <= high
