@@ -1,4 +1,4 @@
-"""Runs a model once, to find its groups, the parts of its outputs, and how to batch it."""
+"""What comes before any lossy step: read the data, trace the model, reduce it exactly, and split the samples."""
 
 from dataclasses import dataclass
 from math import prod
@@ -6,22 +6,31 @@ from math import prod
 import numpy as np
 
 from .arrays import Feed
-from .data import shapes
+from .data import images, shapes
+from .data.calibration import Calibration, calibrate, for_lossless
+from .data.read import read
+from .data.synthetic.synthesis import Synthesiser
 from .errors import DataError, ModelError
 from .graph import cost
 from .graph.export import export
 from .graph.groups import Structure
-from .graph.inputs import Input
+from .graph.inputs import Input, describe
 from .graph.net import Net
 from .graph.observed import Observed
+from .graph.surgery import Narrowed
 from .methods.cost import Cost
+from .options import Options
+from .passes.lossless import reduce as lossless
+from .passes.sparsify import sparsify
+from .planning import targets
 from .progress import announce
+from .quality.jury import Jury
 from .quality.parts import Part, find_parts
 from .runtime.engine import Engine, RunError
 from .runtime.probe import batching_engine, observe, unlike_sizes
 from .runtime.runner import Runner
 from .runtime.samples import Samples
-from .settings import Effort
+from .settings import EFFORTS, SETTINGS, Effort
 
 
 @dataclass(frozen=True)
@@ -31,12 +40,20 @@ class Analysis:
     inputs: list[Input]
     parts: list[Part]
     costs: dict[str, Cost]
+    real: Samples | None  # the user's
     feeds: list[Feed]  # the input that the structure was observed on, and others of unlike sizes
 
 
-def analyse(net: Net, engine: Engine, inputs: list[Input], real: Samples | None, seed: int) -> Analysis:
+def analyse(net: Net, engine: Engine, options: Options) -> Analysis:
+    inputs, real = describe(net.inputs, options.input_shape, options.input_range), None
+    rng = np.random.default_rng(options.seed)
+    if options.data is not None:
+        announce("Reading the data")
+        scaling = images.Scaling(options.image_mean, options.image_std)
+        real = read(options.data, inputs, options.samples or SETTINGS.samples, rng, scaling)
+        real.digest  # noqa: B018 (reads every sample once, so that a bad one is found before the work starts)
     announce("Analysing the graph")
-    feed, seen, other = _observe(engine, net, inputs, real, np.random.default_rng(seed))
+    feed, seen, other = _observe(engine, net, inputs, real, rng)
     structure, stacking = Structure(net, seen), None
     if (parts := find_parts(structure)) and all(spec.batched and feed[spec.name].shape[0] == 1 for spec in inputs):
         varied = {name: np.flip(x, -1).copy() if x.dtype.kind == "f" and x.ndim > 1 else x for name, x in feed.items()}
@@ -46,8 +63,27 @@ def analyse(net: Net, engine: Engine, inputs: list[Input], real: Samples | None,
     work = Effort.cost(costs["macs"].whole, sum(sizes), 0 if stacking else len(net.nodes))
     runner = Runner(stacking or engine, feed, stacking is not None, sizes, seen.dynamic, work)
     return Analysis(
-        structure, runner, inputs, parts, costs, [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
+        structure, runner, inputs, parts, costs, real, [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
     )
+
+
+def reduce(model: Analysis, options: Options) -> tuple[Narrowed, targets.Widths]:
+    """The net after any sparsifying and the lossless reduction, with all its units still; and the widths left to it."""
+    structure, net, fixed = model.structure, model.structure.net, targets.fixed_groups(model.structure, options)
+    if options.sparsity:
+        net = sparsify(structure, options.sparsity, targets.kept(structure.groups, options.keep))
+    exact, growing = lossless.reduce(structure, model.runner, net, fixed)
+    fixed |= {} if options.shrinks or options.searches else growing  # a target may still cut enough
+    return exact, targets.allowed_widths(structure.groups, exact.alive, fixed, options)
+
+
+def gather(model: Analysis, options: Options, lossy: bool) -> tuple[Calibration, Jury]:
+    structure, runner, parts = model.structure, model.runner, model.parts
+    scores = [part.name for part in parts if part.cells == 1 and (part.link == "Softmax" or part.raw)]
+    maker = Synthesiser(structure, runner, model.inputs, scores[0] if len(scores) == 1 else None, options.seed)
+    count, names = EFFORTS[options.effort].samples(runner.cost, model.costs["params"].whole), [p.name for p in parts]
+    data = calibrate(maker, model.real, names, count, options) if lossy else for_lossless(maker, model.real)
+    return data, Jury(runner, structure.net, parts, data, options.task)
 
 
 def _observe(

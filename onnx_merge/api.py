@@ -61,10 +61,8 @@ class Result:
 def compress(model: ModelSource, *, progress: Progress | None = None, **options: Any) -> Result:
     """Narrow a model, given as a path or a `ModelProto`, which is never changed.
 
-    The keywords match the command's options: `retention`, `params`, `macs`, `max_error`, `data`, `samples`, `seed`,
-    `input_shape`, `input_range`, `image_mean`, `image_std`, `method`, `cluster`, `sparsity`, `keep`, `layer`,
-    `round_to`, `task`, `effort`, `provider` and `threads`; `gamma`, `epsilon` and `ridge` tune the methods. With no target, the
-    reduction is lossless. `progress` is called with a task, the steps done and their total.
+    The keywords match the command's options, which `docs/reference.md` lists. With no target, the reduction is
+    lossless. `progress` is called with a task, the steps done and their total.
 
     Raises an `OnnxMergeError`, or whatever `data` or `progress` raised.
     """

@@ -28,7 +28,8 @@ class Settings:
     score_share: float = 0.9  # of the loss for tempered probabilities, where real inputs show which classes compete
     synthetic_score_share: float = 0.3  # those that compete on noise are not those that compete in use
     temperature: float = 0.7  # in deviations of the scores
-    feature_weight: float = 1.0  # of the features before the last pooling, which give many more targets a sample
+    feature_weight: float = 10.0  # of the features before the last pooling, which give many more targets a sample
+    stream_weight: float = 3.0  # of all residual sums together, which keep each block close to its original
     rare_share: float = 0.2  # a class of lower mean probability stands out from a background
     background_weight: float = 1e-4  # of a cell beside a confident one; it keeps false detections down
 
@@ -45,9 +46,9 @@ class Settings:
     repair_per_layer: float = 0.15  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
 
     # Distillation
-    rate: float = 0.1  # the length of a step in the Fisher metric, as a share of the error at the start
-    momentum: float = 0.9
-    damping: float = 0.03  # of K-FAC's factors, which are estimated from few samples
+    rate: float = 1.3  # of Adam, times the error and √(batch / weights): the noise of a step grows with both
+    most_rate: float = 0.015  # in deviations of a unit; more kills units
+    far_loss: float = 0.15  # a greater loss is the limit of the student's size, and allows no longer steps
     rounds: int = 8  # checks of the held-out loss
     least_steps: int = 24  # fewer do not repay the set-up
 
@@ -58,7 +59,7 @@ class Settings:
     drop_per_flip: float = 0.4  # no estimate of the drop is trusted below this share of the disagreement
     drop_per_square: float = 0.33  # of an embedding's score, for each unit of squared error
     least_confident_cells: int = 200  # a detector is judged on at least so many
-    synthetic_error: float = 0.2
+    synthetic_error: float = 0.25  # on the worst family of synthetic inputs
 
 
 SETTINGS = Settings()
@@ -66,16 +67,22 @@ SETTINGS = Settings()
 
 @dataclass(frozen=True)
 class Effort:
-    """Sizes all optional work, by count. Work is in multiply-accumulates; `cost` is that of one sample's forward pass."""
+    """Sizes all optional work, by count, in multiply-accumulates. `cost` is that of one sample's forward pass."""
 
     base: float  # training that any model gets
     passes: float  # and more, in forward passes over the real samples
     most: float
+    probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
 
     @staticmethod
     def cost(macs: float, elements: int, nodes: int) -> float:
         """Writing an element takes about as long as 30 multiply-accumulates, and starting a node as 200,000."""
         return macs + 30 * elements + 2e5 * nodes
+
+    @staticmethod
+    def update(weights: list[int]) -> float:
+        """The fixed cost of a training step, for layers with so many weights."""
+        return 300 * sum(weights) + 3e6 * len(weights)
 
     def samples(self, cost: float, params: float) -> int:
         """How many synthetic samples to make."""
@@ -83,12 +90,15 @@ class Effort:
         return int(max(least, min(4e10 / cost, params / 4, 20_000)))
 
     def probes(self, cost: float, samples: int) -> int:
-        """How many of the `samples` a backward pass sees, to estimate the Fisher."""
-        return int(min(max(samples / 12 + 2e9 / cost, 1), 512, samples))
+        return int(min(max(self.probed * samples + 2e9 / cost, 1), 512, samples))
 
     def training(self, cost: float, samples: int, params: float) -> float:
         """A tiny model has converged long before the base is spent."""
         return min(self.base * min(1, params / 2e5) + self.passes * samples * cost, self.most)
 
 
-EFFORTS = {"quick": Effort(1e11, 0, 1e11), "normal": Effort(1.5e12, 25, 3e13), "high": Effort(1.5e13, 250, 3e14)}
+EFFORTS = {
+    "quick": Effort(1e11, 0, 1e11, 1 / 12),
+    "normal": Effort(1.5e12, 25, 3e13, 1 / 3),
+    "high": Effort(1.5e13, 250, 3e14, 1 / 2),
+}

@@ -20,17 +20,15 @@ class Calibration:
     validation: Samples  # for choices: when to stop training, which size to take
     test: Samples  # real ones; perhaps none
     families: list[Samples] = field(default_factory=list)  # synthetic tests, unlike each other, where `test` is small
+    checks: list[Samples] = field(default_factory=list)  # others like those, on which training without data must gain
+    tabular: bool = False  # whether every input is a plain row of numbers
     real: int = 0  # how many of all the samples are the user's
     guesses: list[str] = field(default_factory=list)  # empty unless inputs were inferred from the model
 
 
 def for_lossless(maker: Synthesiser, real: Samples | None) -> Calibration:
-    samples = real[: SETTINGS.least_test] if real else maker.white(SETTINGS.trial_samples)
-    return (
-        Calibration(samples[:0], samples[:0], samples, real=len(samples))
-        if real
-        else Calibration(*[samples[:0]] * 3, [samples])
-    )
+    none, test = Samples([]), (real or Samples([]))[: SETTINGS.least_test]
+    return Calibration(none, none, test, [] if test else [maker.white(SETTINGS.trial_samples)], real=len(test))
 
 
 def calibrate(
@@ -40,24 +38,26 @@ def calibrate(
     size = 4 * sum(prod(maker.structure.seen.shape[name]) for name in outputs)
     most, count = int(np.clip(SETTINGS.memory // max(size, 1), 8, SETTINGS.most_held_out)), len(real or ())
     tested = min(most, max(int(count * SETTINGS.test_share), min(count // 4, SETTINGS.least_test))) * (count >= 16)
-    chosen, checked = min(most // 3, count // 12), min(max(affordable // 8, 24), most // 2 + 4)
+    chosen, checked = min(most // 3, count // 12), min(max(affordable // 8, 24), most // 3 + 4)
     real = real or Samples([])
-    data = Calibration(real[tested + chosen :], real[tested : tested + chosen], real[:tested], real=count)
+    data = Calibration(
+        real[tested + chosen :], real[tested : tested + chosen], real[:tested], tabular=maker.is_tabular, real=count
+    )
     if few := tested < min(SETTINGS.least_test, most):
         infer_levels(maker, outputs)
         data.guesses = maker.guesses
-        noise = maker.draw(checked, "checking", checking=True)
-        data.families = [maker.steered(noise[: 2 * SETTINGS.least_test], 2 * SETTINGS.least_test, "checking")]
+        data.families = maker.families(checked, "checking")
     if count:
         wanted = min(affordable, SETTINGS.enough_real * (1 + 4 * few)) if options.method == "auto" else 0
         extra = max(0, wanted - count) * (count < SETTINGS.enough_real)
-        guessed = int(extra * SETTINGS.guessed_share) * (few and maker.is_tabular)
+        guessed = int(extra * SETTINGS.guessed_share) * (count <= SETTINGS.least_test and maker.is_tabular)
         if chosen < 8:
             data.validation += maker.around(data.validation or data.fitting, checked, "choosing")
         data.fitting += maker.around(data.fitting, extra - guessed, "fitting") + maker.draw(guessed, "guessed")
     else:
         data.validation, total = maker.draw(checked, "choosing"), options.samples or affordable
         if options.method == "auto":
+            data.checks = maker.families(checked, "guarding")[::3]
             data.fitting = maker.steered(maker.draw(total, "fitting"), min(total // 4, 128), "fitting")
         elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
             data.fitting = maker.white(options.samples or min(SETTINGS.samples, 2 * total))

@@ -14,7 +14,7 @@ def is_flag(name: str, x: Array) -> bool:
 
 
 def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
-    """Mix a little of each `second` sample into the `first`. Arrays are `[samples, *shape]`, and are overwritten."""
+    """Vary the `first` samples in place, with a little of the `second` ones. Arrays are `[samples, *shape]`."""
     count = len(next(iter(first.values())))
     share = (SETTINGS.blend * rng.random(count) ** 2).astype(np.float32)
     for name, x in first.items():
@@ -22,8 +22,8 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
         if is_flag(name, x):
             continue
         if (channels := image_axis(x.shape[1:])) is not None:
-            x = _moved(x, channels + 1, rng)
-        if x.dtype.kind == "f" or channels is not None:
+            _move(x, channels + 1, rng)
+        elif x.dtype.kind == "f":
             first[name] = (x + amount * (second[name].astype(np.float32, copy=False) - x)).astype(x.dtype, copy=False)
         elif x.ndim == 3 and x.shape[2] > 2:
             masks = [
@@ -37,8 +37,8 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
     return first
 
 
-def _moved(x: Array, channels: int, rng: np.random.Generator) -> Array:
-    """Pictures shifted by up to an eighth of a side. Those in colour are photographs, which may be mirrored too."""
+def _move(x: Array, channels: int, rng: np.random.Generator) -> None:
+    """Shift pictures by up to an eighth of a side. Those in colour are photographs, which may be mirrored too."""
     rows, columns = (axis for axis in (2, 3, 4) if axis != channels)
     colour = x.shape[channels] == 3
     for chunk in np.array_split(x, min(len(x), 16)):
@@ -46,4 +46,3 @@ def _moved(x: Array, channels: int, rng: np.random.Generator) -> Array:
             reach = (size := x.shape[axis]) // (8 if colour else 16)
             places = np.pad(np.arange(size), reach, "reflect")[rng.integers(2 * reach + 1) :][:size]
             chunk[:] = chunk.take(places[:: -1 if colour and axis == columns and rng.random() < 0.5 else 1], axis)
-    return x

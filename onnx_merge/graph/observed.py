@@ -24,6 +24,10 @@ class Observed:
     def is_float(self, name: str) -> bool:
         return name in self.dtype and is_float(self.dtype[name])
 
+    @property
+    def has_half(self) -> bool:
+        return any(dtype.name in ("float16", "bfloat16") for dtype in self.dtype.values())
+
     def entry(self, name: str, index: int) -> int | None:
         """One entry of a shape or index vector, if it is the same in every run."""
         return int(self.small[name][index]) if name in self.small and self.steady[name][index] else None

@@ -19,6 +19,10 @@ class Narrowed:
     alive: Array
     clusters: dict[Group, Array] | None = None  # for each unit of a group, the survivor that it was merged into
 
+    def cut(self, structure: Structure) -> "Narrowed":
+        """Without the other units, of a net that has them all still."""
+        return Narrowed(narrow(self.net, structure, self.alive), self.alive, self.clusters)
+
 
 def narrow(net: Net, structure: Structure, alive: Array) -> Net:
     """A copy of `net`, which has all its units still, with only the `alive` ones."""

@@ -42,7 +42,7 @@ class Tape(Builder):
         return self.ConstantOfShape(list(shape))
 
     def reshaped(self, x: str, *shape: int) -> str:
-        return self.Reshape(x, list(shape), allowzero=1)
+        return x if self.shape.get(x) == shape else self.Reshape(x, list(shape), allowzero=1)
 
     def ones_where(self, condition: str) -> str:
         return self.Cast(condition, to=TensorProto.FLOAT)

@@ -33,7 +33,7 @@ def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -
     return widths[(allowed & (widths % parts == 0)) | (widths == most)]
 
 
-def scales(predicted: Sequence[float], moves: Sequence[Array]) -> Array:
+def scales(predicted: Sequence[float], moves: Array) -> Array:
     """For groups in order of depth, the factor from a predicted loss to the mean square of the measured `moves`.
 
     Few samples make a noisy factor, so each goes towards those of its neighbours by up to one standard error.

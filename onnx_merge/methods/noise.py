@@ -100,5 +100,6 @@ def mean_direction(weights: Array, bias: Array, factors: Array) -> Array:
 
     Each training step adds `δ` to the bias and `δ·x` to the weights, so the weights regressed on the bias give `x`.
     """
-    direction = weights.T @ bias.astype(np.float32)
+    weights = weights / (np.abs(weights).max() or 1)
+    direction = weights.T @ (bias / (np.abs(bias).max() or 1)).astype(np.float32)
     return direction * (np.linalg.norm(factors @ weights.T) / (np.linalg.norm(weights @ direction) + 1e-30))

@@ -8,12 +8,14 @@ from difflib import get_close_matches
 import numpy as np
 
 from ..arrays import Array
-from ..errors import TargetError, UsageError
+from ..errors import GateError, TargetError, UsageError
 from ..graph import cost, growth
 from ..graph.groups import Group, Structure
 from ..methods import allocate
 from ..methods.cost import Cost
 from ..options import Options
+from ..quality.gate import Objection
+from ..quality.jury import Verdict
 
 UNITS = {"params": "parameters", "macs": "multiply-accumulates"}
 
@@ -107,17 +109,36 @@ def needs_narrowing(structure: Structure, widths: Widths, costs: Mapping[str, Co
     return bool((smallest < widths.live).any())
 
 
-def milder(options: Options, floors: Mapping[str, float], excess: float) -> str:
-    """A target that is likely to pass, where this one lost `excess` times what the gate allows.
+def check_params(share: float | None, before: int, after: int) -> None:
+    if share and after > share * before:
+        raise TargetError(f"--params {share:g} is out of reach: the model keeps {after:,} parameters")
 
-    The loss grows at least as fast as the odds of removing against keeping, above the `floors` that no budget reaches.
+
+def enforce(verdict: Verdict, costs: Mapping[str, Cost], widths: Widths, options: Options) -> None:
+    """The default gate, or the user's limit in its place."""
+    objection, error = verdict.objection, verdict.distance.error
+    if (limit := options.max_error) is not None:
+        reason = f"the error {error:.3g} is over --max-error {limit:g}"
+        objection = Objection(reason, (error / limit) ** 2 if limit else math.inf) if error > limit else None
+    if objection:
+        floors = {name: cost(widths.smallest) / max(cost.whole, 1) for name, cost in costs.items()}
+        raise GateError(
+            f"{objection.reason}, so nothing was written. Pass {'more ' * verdict.real}real inputs with --data, choose "
+            f"{_milder(options, floors, objection.excess)}, or accept this loss with --max-error {1.01 * error:.3g}"
+        )
+
+
+def _milder(options: Options, floors: Mapping[str, float], excess: float) -> str:
+    """A target that is likely to pass, where this one lost `excess` times what is allowed.
+
+    Above the `floors` that no budget reaches, the loss falls about as the odds of keeping to the power of two thirds.
     """
     targets = options.budgets or ({"retention": options.retention} if options.retention else {})
-    if not targets or not math.isfinite(excess):
+    if not targets or not excess < 1e6:
         return "a milder target"
     found = []
     for name, share in targets.items():
-        kept = max(share - (floor := floors.get(name, 0.0)), 1e-3 * (1 - floor))
-        milder = floor + (1 - floor) / (1 + (1 - share) / kept / (1.2 * excess))
+        kept = max(share - (floor := floors.get(name, 0.0)), 5e-3 * (1 - floor))
+        milder = floor + (1 - floor) / (1 + (1 - share) / kept / (1.5 * excess**1.5))
         found.append(f"--{name} {min(float(f'{milder:.2g}'), 0.99):g}")
     return f"a milder target ({' '.join(found)} is likely to pass)"

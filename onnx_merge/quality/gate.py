@@ -56,7 +56,7 @@ def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance]) 
         if not synthetic or estimate > SETTINGS.most_drop:
             lost = "its confident cells" if task.name == "detection" else "its score"
             reason = f"it may have lost {min(bound, 1):.1%} of {lost} (the estimate is {min(estimate, 1):.1%})"
-            return Objection(f"{reason}, over the default limit of {limit:.0%}", (bound / limit) ** 1.5)
+            return Objection(f"{reason}, over the default limit of {limit:.0%}", bound / limit)
     error, limit = max(distance.error for distance in synthetic), SETTINGS.synthetic_error
     if error > limit:
         reason = f"the error on synthetic inputs is {error:.2f}, over the default limit of {limit:.2f}"

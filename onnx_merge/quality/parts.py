@@ -33,9 +33,9 @@ def find_parts(structure: Structure) -> list[Part]:
     return _Ends(structure).parts()
 
 
-def describe_part(structure: Structure, name: str) -> Part:
-    """An inner value, as plain numbers."""
-    return replace(_Ends(structure).describe(name), link=None, centred=False)
+def describe_values(structure: Structure, names: list[str]) -> list[Part]:
+    """Inner values, as plain numbers."""
+    return [replace(part, link=None, centred=False) for part in map(_Ends(structure).describe, names)]
 
 
 def last_features(structure: Structure, parts: list[Part]) -> list[str]:
@@ -62,6 +62,7 @@ class _Ends:
         self.users, self.written = structure.trace.users, {layer.output for layer in structure.layers.values()}
         self.early = {node.key for node in self.net.upstream(layer.input for layer in structure.layers.values())}
         self.fed = set(self.written)
+        self.tokens = max(table_size(structure, value.name) or 0 for value in self.net.inputs)
 
     def parts(self) -> list[Part]:
         decided: set[str] = set()
@@ -125,7 +126,6 @@ class _Ends:
             value not in self.written and (node := self.net.source(value)) and node.op in {*_MOVING, *_POOLING, "Relu"}
         ):
             value = node.inputs[0]
-        tokens = max(table_size(self.structure, value.name) or 0 for value in self.net.inputs)
         return Part(
             name,
             axis,
@@ -134,5 +134,5 @@ class _Ends:
             prod(shape) // max(shape[axis], 1),
             frozenset(self.seen.dynamic[name] - {0}),
             value in self.written and shape[axis] > 1,
-            len(shape) == 3 and shape[axis] == tokens > 16,  # smaller tables hold segments or categories
+            len(shape) == 3 and shape[axis] == self.tokens > 16,  # smaller tables hold segments or categories
         )

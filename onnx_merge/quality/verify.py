@@ -120,6 +120,7 @@ def _compare(structure: Structure, before: Session, after: Session, feed: Feed, 
             raise ModelError(f"narrowing changed the shape of the output '{name}' {ending}")
         if y.dtype.kind == "f" and np.isfinite(y).all() and not np.isfinite(new[name]).all():
             raise ModelError(f"after narrowing, the output '{name}' overflows {y.dtype} {ending}")
-    half = any(dtype.name in ("float16", "bfloat16") for dtype in structure.seen.dtype.values())
-    if moved := _differing([name for name in equal if name in old], old, new, LOOSE if half else EXACT):
+    if moved := _differing(
+        [name for name in equal if name in old], old, new, LOOSE if structure.seen.has_half else EXACT
+    ):
         raise ModelError(f"deleting dead units changed the output '{moved}' {ending}; --keep leaves a group alone")

@@ -1,6 +1,5 @@
 """Knowledge distillation: trains every layer of a student to give the original's outputs, on varied inputs."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,21 +8,22 @@ from itertools import islice
 
 import numpy as np
 
-from ..arrays import Feed
+from ..arrays import Array, Feed
 from ..data.variations import vary
+from ..graph.cost import shared_weights
+from ..graph.groups import Structure
 from ..graph.layers import Layer, WeightOverflow
 from ..graph.net import Net
+from ..methods.adam import Adam
 from ..progress import announce
 from ..quality.judge import Reference
 from ..runtime.gradient import Backward
 from ..runtime.masks import real_tokens, trimmed
+from ..runtime.runner import Runner
 from ..runtime.samples import Samples
-from ..settings import SETTINGS
-from .loss import Fitting
+from ..settings import SETTINGS, Effort
+from .loss import Fitting, find_hints
 from .weights import Weights
-from ..methods.adam import Adam
-
-X = lambda k, d: float(os.environ.get(k, d))
 
 Mapper = Callable[..., Iterator]
 
@@ -37,45 +37,74 @@ class Schedule:
 
 
 def distil(
-    fitting: Fitting, teacher: Net, student: Net, layers: Sequence[Layer], validation: Reference, plan: Schedule
+    fitting: Fitting, structure: Structure, student: Net, checks: Sequence[Reference], work: float, cost: float
 ) -> Net:
-    """The state of least loss on the `validation` samples, which may be the `student` as it came."""
-    engine, loss = fitting.runner.engine, fitting.loss
-
-    def held_out(net: Net) -> float:
-        return loss.total(zip(validation, validation.run(net))) / sum(validation.sizes)
-
-    best, least = student, held_out(student)
-    if not 0 < least < np.inf:
+    """Spends `work` on a student whose forward pass has this `cost`. Weights that are still shared stay as they are."""
+    shared, runner = shared_weights(structure), fitting.runner
+    layers = [x for x in structure.layers.values() if x.affine]
+    layers = [x for x in layers if x.key not in shared or x.weight_name(student) in student.origin]
+    sizes = [weight.size for layer in layers if (weight := student.constant(layer.weight_name(student)))]
+    plan = _schedule(work, runner, 4 * cost, Effort.update(sizes))
+    if plan.steps < SETTINGS.least_steps or not layers:
         return student
-    runner, workers = fitting.runner, min(engine.threads, plan.shards)
-    weights = Weights(engine, student, layers, runner.batches(fitting.samples[: 4 * plan.size], runner.backward_size))
-    adam, engine = Adam(weights.vector, weights.sizes), replace(engine, threads=engine.threads // workers)
-    backward = Backward(engine, weights.net, list(loss.terms), list(weights.views), loss.seed)
-    rate, done = SETTINGS.rate, 0
+    loss = fitting.loss.including(find_hints(structure, fitting.loss.task), structure, runner, fitting.samples)
+    return _train(replace(fitting, loss=loss), structure.net, student, layers, checks, plan)
+
+
+def _schedule(work: float, runner: Runner, each: float, update: float) -> Schedule:
+    """`each` sample costs so much to train on, and a batch is large enough to outweigh the `update` of the weights."""
+    batch = int(np.clip(update / each, 8, 256))
+    shards = min(runner.engine.threads, batch // 4, 8) if batch * each > 1e8 else 1
+    shards *= -(-batch // (shards * runner.backward_size))
+    size, reuse = -(-batch // shards), int(np.clip(runner.cost / each, 1, 16))
+    return Schedule(int(work / (update + size * shards * (each + runner.cost / reuse))), size, shards, reuse)
+
+
+def _train(
+    fitting: Fitting, teacher: Net, student: Net, layers: Sequence[Layer], checks: Sequence[Reference], plan: Schedule
+) -> Net:
+    """The state of least held-out loss, which may be the `student` as it came. It must gain on each of the `checks`."""
+
+    def held_out(net: Net) -> Array:
+        return np.array([fitting.loss.total(zip(check, check.run(net))) / sum(check.sizes) for check in checks])
+
+    start = held_out(student)
+    if not (np.isfinite(start) & (start > 0)).all():
+        return student
+    runner, workers = fitting.runner, min(fitting.runner.engine.threads, plan.shards)
+    batches = runner.batches(fitting.samples[: max(16, plan.size)], runner.backward_size)
+    weights = Weights(runner.engine, student, layers, batches)
+    noise = min(start[0], SETTINGS.far_loss) * plan.size * plan.shards / len(weights.vector)
+    rate, adam = min(SETTINGS.most_rate, SETTINGS.rate * noise**0.5), Adam(weights.vector, weights.sizes)
+    runner = replace(runner, engine=replace(runner.engine, threads=runner.engine.threads // workers))
+    backward = Backward(runner.engine, weights.net, list(fitting.loss.terms), list(weights.views), fitting.loss.seed)
+    best, least, saved, stalls = student, 1.0, weights.vector.copy(), 0
     with ThreadPoolExecutor(workers) as pool:
         apply: Mapper = pool.map if workers > 1 else map
-        shards = _shards(replace(fitting, runner=replace(runner, engine=engine)), teacher, student, plan, apply)
-        if X("V", 0): print(f"{least:.4f} ->", end=" ")
-        for number in range(SETTINGS.rounds):
-            while done < plan.steps * (number + 1) // SETTINGS.rounds:
-                announce(f"Distilling (held-out error {least**0.5:.3f})", done, plan.steps)
+        shards = _shards(replace(fitting, runner=runner), teacher, student, plan, apply)
+        for steps in np.array_split(np.arange(plan.steps), SETTINGS.rounds):
+            for done in steps.tolist():
+                announce(f"Distilling (held-out error {(least * start[0]) ** 0.5:.3f})", done, plan.steps)
                 lot = list(islice(shards, plan.shards))
                 gradients = list(apply(lambda shard: weights.flat(backward.run(shard | weights.views)[0]), lot))
                 adam.step(gradients, rate * min(10 * (done + 1) / plan.steps, 1 - done / plan.steps), apply)
-                done += 1
-            found = np.inf
+            share = np.inf
             with suppress(WeightOverflow):
-                found = held_out(candidate := weights.result())
-            if X("V", 0): print(f"{found:.4f}", end=" " if number < SETTINGS.rounds - 1 else f" | {plan}\n")
-            if found < least or X("LAST", 0):
-                best, least = candidate, found
+                share = float((held_out(candidate := weights.result()) / start).max())
+            stalls = 0 if share < 0.995 * least else stalls + 1
+            if share < least:
+                best, least, saved[:] = candidate, share, weights.vector
+            elif not share < 1.25 * least:  # the steps are too long for this net
+                weights.vector[:], rate, adam = saved, rate / 3, Adam(weights.vector, weights.sizes)
+            if stalls == SETTINGS.rounds // 2:
+                break
     return best
 
 
 def _shards(fitting: Fitting, teacher: Net, student: Net, plan: Schedule, apply: Mapper) -> Iterator[Feed]:
     """Fresh variations with the teacher's targets, without end. They are made in lots that fit in memory."""
-    runner, names, rng = fitting.runner, list(fitting.loss.terms), fitting.rng("distil")
+    runner, rng = fitting.runner, fitting.rng("distil")
+    names = list(dict.fromkeys([*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)]))
     session = runner.engine.part(teacher, teacher.upstream(names), runner.example, names)
 
     def make(pair: tuple[Samples, Samples], rng: np.random.Generator) -> Feed:
@@ -109,15 +138,3 @@ def _pairs(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[tu
             batches += [(group, rows) for rows in order.reshape(-1, size)]
         for group, rows in (batches[at] for at in rng.permutation(len(batches))):
             yield group[rows], group[rng.integers(len(group), size=size)]
-
-
-def schedule(work: float, teacher: float, student: float, weights: float, most: int, threads: int) -> Schedule:
-    """Spends `work`, given the cost of a sample's forward pass through each net and that of a step for its weights.
-
-    A batch is large enough to outweigh that step; `most` samples fit in a shard.
-    """
-    each = 4 * student
-    batch = int(np.clip(X("BATCH", 2) * weights / each, X("LEAST", 8), 256))
-    shards = max(-(-batch // most), min(threads, batch // 2, 4) if batch * each > 1e8 else 1)
-    size, reuse = -(-batch // shards), int(np.clip(X("REUSE", 1) * teacher / each, 1, 16))
-    return Schedule(int(work / (weights + size * shards * (each + teacher / reuse))), size, shards, reuse)

@@ -26,7 +26,8 @@ def gradients(
     engine, loss, rng = fitting.runner.engine, fitting.loss, fitting.rng(purpose)
     names, layers = list(loss.terms), [layer for layer in layers if layer.affine]
     backward = Backward(engine, net, names, {x.output for x in layers}, values=[x.input for x in layers])
-    outputs = Stages(engine, net, batches, names).fetch(names)
+    wanted = [*names, *(part.name for part in loss.task.parts)]
+    outputs = Stages(engine, net, batches, wanted).fetch(wanted)
     for number, values in zip(track("Measuring sensitivity", range(len(batches))), outputs):
         found, inputs = backward.run((feed := batches[number].read()) | loss.directions(values, rng))
         for layer in (layer for layer in layers if layer.output in found):
@@ -41,7 +42,7 @@ class Fisher:
     importance: list[Array] = field(default_factory=list)  # ‖g‖ of every row, as a share of its batch's mean
 
     def root(self, units: int) -> Array:
-        """`R` `[out, out]`, such that `‖Rδ‖²` is the loss of a change `δ`; only its diagonal `[out]` for a wide layer."""
+        """`R` `[out, out]`, such that `‖Rδ‖²` is the loss of a change `δ`; of a wide layer, its diagonal."""
         if not self.rows:
             return np.zeros(units)
         g = np.concatenate([part.read() for part in self.rows])

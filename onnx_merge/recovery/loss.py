@@ -6,16 +6,18 @@ Kullback-Leibler divergence of tempered probabilities instead, scaled to the sam
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.special import log_expit, log_softmax
 
 from ..arrays import Array, Feed, generator
 from ..graph.groups import Structure
-from ..graph.net import Net
+from ..graph.net import Net, Node
+from ..graph.surroundings import Surroundings
 from ..graph.tape import Tape
 from ..quality.judge import Reference
-from ..quality.parts import Part, describe_part, last_features
+from ..quality.parts import Part, describe_values, last_features
 from ..quality.task import Task, Values, probabilities, read
 from ..runtime.gradient import Backward
 from ..runtime.runner import Runner
@@ -31,24 +33,40 @@ class Term:
     temperature: float = 1.0
 
 
+def _term(task: Task, part: Part, reference: Reference, weight: float, score_share: float) -> Term | None:
+    """`reference` gives the scales. None if the part does not vary."""
+    if not (variation := reference.variation(task, part)).any():
+        return None
+    scale = weight / float(variation.mean())
+    if not part.link:
+        return Term(part, scale)
+    pairs = [(task.weights(part, values), read(part, values)) for values in reference]
+    cells, channels = sum(float(w.sum()) for w, _ in pairs), pairs[0][1].shape[part.axis]
+    heat = 1.0 if part.vocabulary else SETTINGS.temperature * float(variation.sum() / cells / channels) ** 0.5
+    curvature = sum(float((w * (p := probabilities(part, y / heat)) * (1 - p)).sum()) for w, y in pairs) / cells
+    return Term(part, (1 - score_share) * scale, score_share * scale * channels * heat**2 / max(curvature, 0.02), heat)
+
+
+@dataclass(frozen=True)
 class Loss:
-    def __init__(self, task: Task, reference: Reference, hints: dict[Part, float], score_share: float) -> None:
-        """`hints` are inner values to match too, each with its weight. `reference` gives the scales."""
-        self.task, self.terms = task, {}
-        for part in (*task.parts, *hints):
-            if not (variation := reference.variation(task, part)).any():
-                continue
-            scale = hints.get(part, 1.0) / float(variation.mean())
-            self.terms[part.name] = Term(part, scale)
-            if part.link:
-                pairs = [(task.weights(part, values), read(part, values)) for values in reference]
-                mass = sum(float(w.sum()) * y.shape[part.axis] for w, y in pairs)
-                heat = 1.0 if part.vocabulary else SETTINGS.temperature * float(variation.sum() / mass) ** 0.5
-                curvature = sum(float((w * (p := probabilities(part, y / heat)) * (1 - p)).sum()) for w, y in pairs)
-                curvature = max(curvature, 0.02 * mass / pairs[0][1].shape[part.axis]) / heat**2
-                self.terms[part.name] = Term(
-                    part, (1 - score_share) * scale, score_share * scale * mass / curvature, heat
-                )
+    task: Task
+    terms: dict[str, Term]
+
+    @classmethod
+    def of(cls, task: Task, reference: Reference, real: bool) -> "Loss":
+        share = SETTINGS.score_share if real else SETTINGS.synthetic_score_share
+        return cls(task, {part.name: term for part in task.parts if (term := _term(task, part, reference, 1, share))})
+
+    def including(self, weights: dict[str, float], structure: Structure, runner: Runner, samples: Samples) -> "Loss":
+        """With further terms for inner values."""
+        if not (parts := describe_values(structure, [name for name in weights if name not in self.terms])):
+            return self
+        names = [part.name for part in (*self.task.parts, *parts)]
+        reference = Reference(runner.engine, structure.net, names, runner.batches(samples[:16]))
+        terms = {
+            part.name: term for part in parts if (term := _term(self.task, part, reference, weights[part.name], 0))
+        }
+        return Loss(self.task, self.terms | terms)
 
     def directions(self, values: Values, rng: np.random.Generator) -> Feed:
         """Random seeds `g` for which the mean of `(g·δ)²` is the loss of a small change `δ`: samples of the Fisher."""
@@ -82,8 +100,8 @@ class Loss:
         part, g = term.part, t.Sub(*pair)
         g = t.Mul(t.Sub(g, t.ReduceMean(g, axes=[part.axis])) if part.centred else g, term.squared)
         if part.link:
-            axis = {"axis": part.axis} if part.link == "Softmax" else {}
-            p, q = (t.add(part.link, t.Mul(y, 1 / term.temperature), **axis) for y in pair)
+            link = partial(t.Softmax, axis=part.axis) if part.link == "Softmax" else t.Sigmoid
+            p, q = (link(t.Mul(y, 1 / term.temperature)) for y in pair)
             g = t.Add(g, t.Mul(t.Sub(p, q), term.divergence / term.temperature))
         return t.reshaped(t.Mul(g, f"{name}/weight"), *t.shape[name])
 
@@ -103,30 +121,25 @@ class Loss:
         return total
 
 
-def find_hints(structure: Structure, runner: Runner, task: Task, remarks: list[str]) -> dict[Part, float]:
-    """The inner values to match: the features before the last pooling, and whatever no gradient reaches."""
-    net, names = structure.net, [part.name for part in task.parts]
-    roots = [layer.output for layer in structure.layers.values() if layer.affine]
-    gaps = Backward(runner.engine, net, names, roots).gaps(runner.example)
-    for op in sorted({node.op for node in gaps.values()}):
-        remarks.append(f"{op} has no gradient, so the layers before it are fitted to the original's values there")
-    weights = dict.fromkeys(
-        last_features(structure, task.parts) * (SETTINGS.feature_weight > 0), SETTINGS.feature_weight
-    )
-    import os
-    if s := float(os.environ.get("SUMS", 0)):
-        from ..graph.surroundings import Surroundings
-        around = Surroundings(structure)
-        sums = [around.sum_of(x) for x in structure.layers.values() if around.skip_of(x)]
-        weights = dict.fromkeys(sums, s / max(len(sums), 1)) | weights
-    weights |= dict.fromkeys(gaps, 1 / max(len(gaps), 1))
-    return {describe_part(structure, n): w for n, w in weights.items() if n not in names and n in net.producer}
+def find_gaps(structure: Structure, runner: Runner, task: Task) -> dict[str, Node]:
+    """The values that no gradient reaches, each with the node that stops it."""
+    roots, names = [layer.output for layer in structure.layers.values() if layer.affine], [p.name for p in task.parts]
+    return Backward(runner.engine, structure.net, names, roots).gaps(runner.example)
+
+
+def find_hints(structure: Structure, task: Task) -> dict[str, float]:
+    """Inner values to match in training, with their weights: residual sums, and features before the last pooling."""
+    around = Surroundings(structure)
+    sums = [around.sum_of(layer) for layer in structure.layers.values() if around.skip_of(layer)]
+    kinds = (sums, SETTINGS.stream_weight), (last_features(structure, task.parts), SETTINGS.feature_weight)
+    return {name: weight / len(names) for names, weight in kinds for name in names if weight}
 
 
 def _divergence(part: Part, y: Array, estimate: Array) -> Array:
     if part.link == "Softmax":
         return np.exp(logs := log_softmax(y, part.axis)) * (logs - log_softmax(estimate, part.axis))
-    return sum(np.exp(log_expit(s * y)) * (log_expit(s * y) - log_expit(s * estimate)) for s in (1, -1))
+    on, off = (np.exp(log_expit(s * y)) * (log_expit(s * y) - log_expit(s * estimate)) for s in (1, -1))
+    return on + off
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ from ..methods.solve import finite
 from ..runtime.engine import Engine
 from ..runtime.samples import Batch
 from ..runtime.stages import Stages
-import os
-X = lambda k, d: float(os.environ.get(k, d))
 
 
 class Weights:
@@ -27,8 +25,6 @@ class Weights:
             gain, kernel = np.abs(layer.scale(net)), layer.kernel
             own = np.divide(outputs, gain, np.zeros_like(gain), where=gain > 0)
             table = np.outer(own, 1 / inputs) * (len(inputs) * kernel.window.taps / kernel.parts) ** -0.5
-            w = net.array(layer.weight_name(net)); rms = np.sqrt(np.mean(np.square(w, dtype=float)))
-            if X("RMS", 0): table = table * 0 + rms; outputs = outputs * 0 + rms / .3
             sizes.append(kernel.from_table(table.astype(np.float32)[..., None].repeat(kernel.window.taps, 2)))
             self._slots.append((layer, (layer.key, kernel.weight)))
             slot = layer.bias_slot(net)
@@ -63,4 +59,4 @@ def _scales(engine: Engine, net: Net, layers: Sequence[Layer], batches: Sequence
         moments.append([np.stack([x.mean(0, float), np.square(x).mean(0, float)]) for x in rows])
     means = [finite(np.mean(found, 0)) for found in zip(*moments)]
     pairs = [(np.sqrt(x[1]), np.sqrt(np.maximum(y[1] - y[0] ** 2, 0))) for x, y in zip(means[::2], means[1::2])]
-    return [[x + 0.3 * x.mean() + 1e-30, y + X("OF", 0.1) * y.mean()] for x, y in pairs]
+    return [[x + 0.3 * x.mean() + 1e-30, y + 0.1 * y.mean()] for x, y in pairs]

@@ -20,7 +20,7 @@ from ..methods.cost import Cost
 from ..options import Options
 from ..planning.targets import Widths
 from ..quality import gate
-from ..quality.assess import Verdict
+from ..quality.jury import Verdict
 from ..quality.task import Task
 from ..quality.verify import Verified
 from ..runtime.rows import token_weights
@@ -78,7 +78,8 @@ def inputs(data: Calibration, real: Samples | None) -> Inputs:
     return found
 
 
-def add_verdict(report: Report, task: Task, verdict: Verdict) -> None:
+def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration, real: Samples | None) -> None:
+    report.inputs = inputs(data, real)
     report.error, report.output_errors = verdict.distance.error, verdict.distance.errors
     if not report.lossless:
         report.task, report.variety = task.name, verdict.variety

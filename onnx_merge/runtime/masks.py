@@ -24,7 +24,7 @@ def real_tokens(feed: Mapping[str, Any]) -> Array | None:
 
 
 def trimmed(feed: Feed, dynamic: Mapping[str, set[int]]) -> Feed:
-    """Without most trailing columns that are padding in every sample. Few lengths are used: 4, 6, 8, 12, 16 and so on."""
+    """Without trailing columns that are padding in every sample, at one of few lengths: 4, 6, 8, 12, 16 and so on."""
     if (mask := real_tokens(feed)) is None:
         return feed
     names = [name for name, x in feed.items() if x.shape[1:2] == mask.shape[1:]]

@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_equivalent, build, dense, normal, relative_error, weights
 
 from onnx_merge import compress
-from onnx_merge.recovery.optimiser import Optimiser
+from onnx_merge.methods.adam import Adam
 from onnx_merge.settings import EFFORTS
 
 DATA, FRESH = normal(1200, 5), normal(1000, 5, seed=1)
@@ -37,12 +37,11 @@ def test_training_lowers_the_error_on_fresh_inputs():
 def test_training_that_goes_wrong_returns_what_it_was_given(weight, monkeypatch):
     steps = []
 
-    def ruin(optimiser, *_):
+    def ruin(adam, *_):
         steps.append(1)
-        for value in optimiser.values.values():
-            value[...] = weight
+        adam.values[:] = weight
 
-    monkeypatch.setattr(Optimiser, "step", ruin)
+    monkeypatch.setattr(Adam, "step", ruin)
     assert_equivalent(untrained().model, narrowed().model)
     assert steps
 

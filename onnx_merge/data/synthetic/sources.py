@@ -166,7 +166,7 @@ class Numbers:
             rows = windows.patches(x, 1, window, (0, 0, *sides))
         else:
             rows = windows.rows(x, self.layer.kernel.in_axis + 1)
-        return (rows.reshape(len(rows), -1) @ windows.flat(self._table).T).std(0)
+        return (rows.reshape(len(rows), -1) @ windows.flat(self._table).T).std(0, dtype=float)
 
     def _dense_deviation(self, rng: np.random.Generator) -> float:
         spread = float(np.sqrt(np.mean(self._spread(rng) ** 2))) or 1.0

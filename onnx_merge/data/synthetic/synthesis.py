@@ -62,6 +62,26 @@ class Synthesiser:
             lambda size: self._completed({n: s.draw(rng, size, checking) for n, s in self.sources.items()}, size, rng),
         )
 
+    def families(self, count: int, purpose: str) -> list[Samples]:
+        """Samples unlike those of `draw` and unlike each other, since any one guess of the real inputs may be wrong.
+
+        They are skewed or of another texture; wider; one-sided; and, unless they are signals, uncorrelated.
+        """
+        rng = generator(self.seed, purpose)
+        changes: list[Callable[[Array], Array]] = [lambda x: 2.5 * x, lambda x: 2 * np.maximum(x, 0)]
+        changes += [lambda x: x.std(0) * rng.standard_normal(x.shape, np.float32)] * self.is_tabular
+
+        def make(change: Callable[[Array], Array], size: int) -> Feed:
+            feed = {name: source.draw(rng, size) for name, source in self.sources.items()}
+            for source in self.numbers:
+                x = feed[source.spec.name].astype(np.float32)
+                mean = x.mean(0) if source.entry.normalises and size > 8 else x.mean()
+                feed[source.spec.name] = source.fitted(mean + change(x - mean))
+            return self._completed(feed, size, rng)
+
+        others = [self._in_chunks(count, partial(make, change)) for change in changes if self.numbers]
+        return [self.draw(count, f"{purpose} skewed", checking=True), *others]
+
     def white(self, count: int) -> Samples:
         """`N(0, I)`, as the paper's methods take it; uniform where a range is given."""
         rng = generator(self.seed, "white")
@@ -90,7 +110,11 @@ class Synthesiser:
                 if x.shape[1:] == source.shape and not is_flag(source.spec.name, x):
                     share = np.minimum(1, rng.uniform(0, most, (size, *[1] * len(source.shape)))).astype(np.float32)
                     x -= (mean := x.mean(0) if len(alike) > 1 else x.mean())
-                    x = mean + np.sqrt(1 - share**2) * x + share * x.std() * source.deviations(rng, size)
+                    x = (
+                        mean
+                        + np.sqrt(1 - share**2) * x
+                        + share * x.std(0 if len(alike) >= 16 else None) * source.deviations(rng, size)
+                    )
                     feed[source.spec.name] = source.fitted(x)
             return feed
 

@@ -63,11 +63,18 @@ def gradient(t: Tape, node: Node, g: str, index: int) -> str:
     if window.transposed:
         return t.Conv(g, weight, pads=pads, **shared)
     mirrored = [reach - 1 - pad for reach, pad in zip(window.reach * 2, begin + end)]
-    if set(window.strides) != {1} or min(mirrored) < 0:
+    if (
+        set(window.strides) != {1}
+        or min(mirrored) < 0
+        or (window.taps > 1 and groups == 1 and prod(stored) > prod(after))
+    ):
         return t.ConvTranspose(g, weight, pads=pads, output_padding=[max(-e, 0) for e in end], **shared)
-    # At stride 1, a Conv with mirrored taps is the faster adjoint.
-    taps = t.reshaped(weight, groups, stored[0] // groups, stored[1], window.taps)
-    taps = t.Transpose(t.Slice(taps, [-1], [-window.taps - 1], [3], [-1]), perm=[0, 2, 1, 3])
+    # At stride 1, a Conv with mirrored taps is the faster adjoint, unless the weight is the larger thing to turn.
+    if window.taps == groups == 1:
+        taps = t.Transpose(t.reshaped(weight, *stored[:2]))
+    else:
+        taps = t.reshaped(weight, groups, stored[0] // groups, stored[1], window.taps)
+        taps = t.Transpose(t.Slice(taps, [-1], [-window.taps - 1], [3], [-1]), perm=[0, 2, 1, 3])
     return t.Conv(g, t.reshaped(taps, before[1], -1, *window.size), pads=mirrored, **shared)
 
 
@@ -88,13 +95,13 @@ def _by_conv(t: Tape, x: str, wide: Shape, g: str, narrow: Shape, window: Window
 def _by_shifts(t: Tape, x: str, wide: Shape, g: str, narrow: Shape, window: Window, pads: list[int]) -> str:
     """A weight's gradient at stride 1, as one large Gemm: four times as fast as `_by_conv` on narrow layers.
 
-    Padded alike and flattened, each tap is an offset between the two. The last axis's offsets go on `g`, so that a
-    3×3 kernel takes three copies of each side instead of nine of one.
+    Padded alike and flattened, each tap is an offset between the two. The last axis's offsets go on `g` if that has few
+    channels, so that a 3×3 kernel takes three copies of each side instead of nine of one.
     """
     count, reach = len(window.size), [r - 1 for r in window.reach]
     sides = [size + r for size, r in zip(narrow[2:], reach)]
     steps = [d * prod(sides[axis + 1 :]) for axis, d in enumerate(window.dilations)]
-    on_g = window.size[-1] if window.taps > window.size[-1] else 1
+    on_g = window.size[-1] if window.taps > window.size[-1] and narrow[1] <= 64 else 1
     lead = reach[-1] * (on_g > 1)
     offsets = [int(np.dot(tap, steps)) for tap in product(*map(range, window.size))][::on_g]
     length = wide[0] * prod(sides) - offsets[-1]
@@ -102,10 +109,12 @@ def _by_shifts(t: Tape, x: str, wide: Shape, g: str, narrow: Shape, window: Wind
     def stacked(value: str, channels: int, begin: list[int], end: list[int], starts: list[int]) -> str:
         value = _channels_first(t, value, len(wide))
         value = t.reshaped(t.Pad(value, [0, 0, *begin, 0, 0, *end]) if any(begin + end) else value, channels, -1)
-        return t.Concat(*(t.Slice(value, [s], [s + length], [1]) for s in starts), axis=0) if any(reach) else value
+        shifted = [t.Slice(value, [start], [start + length], [1]) for start in starts] if any(reach) else [value]
+        return t.reshaped(t.Concat(*shifted, axis=1) if len(shifted) > 1 else shifted[0], -1, length)
 
     x = stacked(x, wide[1], pads[:count], pads[count:], offsets)
     starts = [lead - tap * steps[-1] for tap in range(on_g)]
     g = stacked(g, narrow[1], [*[0] * (count - 1), lead], [*reach[:-1], reach[-1] - lead], starts)
-    table = t.reshaped(t.Gemm(g, x, transB=1), on_g, narrow[1], len(offsets), wide[1])
-    return t.reshaped(t.Transpose(table, perm=[1, 3, 2, 0]), narrow[1], wide[1], *window.size)
+    table = t.Gemm(g, x, transB=1)
+    table = t.Transpose(t.reshaped(table, narrow[1], on_g, -1), perm=[0, 2, 1]) if on_g > 1 else table
+    return t.reshaped(table, narrow[1], wide[1], *window.size)

@@ -153,7 +153,7 @@ def power_gradient(t: Tape, node: Node, g: str, index: int) -> str:
     x, exponent = node.inputs[0], t.Cast(node.inputs[1], to=1)
     if index:
         return t.Mul(t.Mul(g, node.outputs[0]), t.Log(t.Max(x, 1e-30)))
-    power = t.Pow(x, t.Sub(exponent, 1.0))
+    power = x if np.all(t.fixed.get(node.inputs[1], 0) == 2) else t.Pow(x, t.Sub(exponent, 1.0))
     if np.any(t.fixed.get(node.inputs[1], 0) < 1):  # a root is infinitely steep at 0
         power = t.Where(t.IsInf(power), 0.0, power)
     return t.Mul(t.Mul(g, exponent), power)

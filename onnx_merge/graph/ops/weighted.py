@@ -85,6 +85,8 @@ def matmul_gradient(t: Tape, node: Node, g: str, index: int) -> str:
     if len(n) == 2:  # one matrix for all rows
         rows, g = t.reshaped(a, prod(m[:-1]), m[-1]), t.reshaped(g, prod(m[:-1]), n[1])
         g = t.Gemm(rows, g, transA=1) if index else t.Gemm(g, t.reshaped(b, *n), transB=1)
+        if index and t.shape[b] == n:
+            return g
     else:
         batch = np.broadcast_shapes(m[:-2], n[:-2])
         g, own = t.reshaped(g, *batch, m[-2], n[-1]), (m, n)[index]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...arrays import Array
 from ...graph.groups import Structure
-from ...graph.surgery import Narrowed, narrow
+from ...graph.surgery import Narrowed
 from ...methods.allocate import Offer
 from ...recovery import fisher
 from ...recovery.loss import Fitting
@@ -45,7 +45,7 @@ class Auto:
         for group, width in zip(structure.groups, sizes):
             if width < (among := live[group.units]).sum():
                 group.keep_only(alive, group.units[among][self._rankings[group].best(width, group.parts[among])])
-        student = Narrowed(narrow(self._start.net, structure, alive), alive)
+        student = Narrowed(self._start.net, alive).cut(structure)
         refit(structure, self._teacher(), live, student, self._importance, self._ridge, self._fitting.rng("refit"))
         return student
 

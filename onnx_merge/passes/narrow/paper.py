@@ -8,7 +8,7 @@ import numpy as np
 from ...arrays import Array, generator
 from ...graph.groups import Group, Structure
 from ...graph.layers import Layer
-from ...graph.surgery import Narrowed, narrow
+from ...graph.surgery import Narrowed
 from ...graph.surroundings import Surroundings
 from ...methods import merge, obs, windows
 from ...methods.allocate import Offer
@@ -43,14 +43,14 @@ class Paper:
             tables = [x.read(net)[0][at[live]][:, :, self.structure.masks(x, alive)[1]] for x, at in group.rows.items()]
             order = merge.norm_order(_side_by_side(tables), self.options.method, rng)
             group.keep_only(alive, group.units[live][obs.first_of_each(order, width, group.parts[live])])
-        return Narrowed(narrow(net, self.structure, alive), alive)
+        return Narrowed(net, alive).cut(self.structure)
 
     def _merge(self, widths: dict[Group, int]) -> Narrowed:
         """Each cluster's representative takes the place of its strongest member, and keeps that member's PRelu slope
         or depthwise kernel. The net stays at full width until the end, with zeros where the others were read."""
         merger = _Merger(self.structure, self.start, self.runner, self.samples, self.options)
         clusters = {group: merger.narrow(group, widths[group]) for group in track("Merging", list(widths))}
-        return Narrowed(narrow(merger.net, self.structure, merger.alive), merger.alive, clusters)
+        return Narrowed(merger.net, merger.alive, clusters).cut(self.structure)
 
 
 def _side_by_side(arrays: list[Array]) -> Array:
