@@ -69,7 +69,7 @@ def measure(
     samples, rng, store = sum(batch.size for batch in batches), fitting.rng("rows"), Store()
     for number, layer, g, values in gradients(fitting, net, layers, batches, "fisher"):
         size, real, axis = batches[number].size, token_weights(layer, g, values), layer.kernel.out_axis
-        energy = solve.finite(np.square(g).sum(axis, dtype=float).ravel()) * real
+        energy = solve.finite(np.square(g, dtype=float).sum(axis).ravel()) * real
         if by_row and prod(g.shape) > size * g.shape[axis]:
             norms = np.sqrt(energy) + 1e-30
             found[layer].importance.append((norms * (real.sum() / norms.sum()) + 1e-3).astype(np.float32))

@@ -8,15 +8,13 @@ from onnx_merge import ModelError, compress
 from onnx_merge.analysis import analyse
 from onnx_merge.data.synthetic.levels import infer_levels
 from onnx_merge.data.synthetic.synthesis import Synthesiser
-from onnx_merge.graph.inputs import describe
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine
 
 
 def synthesiser(model, **keywords):
-    net, options = load(model).net, Options.of(keywords)
-    found = analyse(net, Engine(), describe(net.inputs, options.input_shape, options.input_range), None, 0)
+    found = analyse(load(model).net, Engine(), Options.of(keywords))
     (part,) = found.parts
     maker = Synthesiser(found.structure, found.runner, found.inputs, part.name if part.cells == 1 else None, 0)
     infer_levels(maker, [part.name])
