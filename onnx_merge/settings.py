@@ -47,7 +47,7 @@ class Settings:
 
     # Distillation
     rate: float = 1.3  # of Adam, times the error and √(batch / weights): the noise of a step grows with both
-    most_rate: float = 0.015  # in deviations of a unit; more kills units
+    most_rate: float = 0.01  # in deviations of a unit; more kills units
     far_loss: float = 0.15  # a greater loss is the limit of the student's size, and allows no longer steps
     rounds: int = 8  # checks of the held-out loss
     least_steps: int = 24  # fewer do not repay the set-up
@@ -99,6 +99,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(1e11, 0, 1e11, 1 / 12),
-    "normal": Effort(1.5e12, 25, 3e13, 1 / 3),
-    "high": Effort(1.5e13, 250, 3e14, 1 / 2),
+    "normal": Effort(2e12, 25, 3e13, 1 / 3),
+    "high": Effort(2e13, 250, 3e14, 1 / 2),
 }

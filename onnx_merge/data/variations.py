@@ -1,5 +1,7 @@
 """Variations of samples, each in a way that suits its kind: blends of numbers, shifts of pictures, swaps of tokens."""
 
+from math import isqrt
+
 import numpy as np
 
 from ..arrays import Array, Feed
@@ -21,9 +23,13 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
         amount = share.reshape(-1, *[1] * (x.ndim - 1))
         if is_flag(name, x):
             continue
-        if (channels := image_axis(x.shape[1:])) is not None:
-            _move(x, channels + 1, rng)
+        if (channels := image_axis(x.shape[1:])) is not None and x.shape[channels + 1] > 1:
+            _move(x, (3, 4) if channels == 1 else (2, 3), rng, photographs=True)
         elif x.dtype.kind == "f":
+            if channels is not None:
+                _move(x, (3, 4) if channels == 1 else (2, 3), rng)
+            elif side := _side(x):
+                _move((x := np.ascontiguousarray(x)).reshape(count, side, side), (1, 2), rng)
             first[name] = (x + amount * (second[name].astype(np.float32, copy=False) - x)).astype(x.dtype, copy=False)
         elif x.ndim == 3 and x.shape[2] > 2:
             masks = [
@@ -37,12 +43,20 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
     return first
 
 
-def _move(x: Array, channels: int, rng: np.random.Generator) -> None:
-    """Shift pictures by up to an eighth of a side. Those in colour are photographs, which may be mirrored too."""
-    rows, columns = (axis for axis in (2, 3, 4) if axis != channels)
-    colour = x.shape[channels] == 3
-    for chunk in np.array_split(x, min(len(x), 16)):
-        for axis in (rows, columns):
-            reach = (size := x.shape[axis]) // (8 if colour else 16)
-            places = np.pad(np.arange(size), reach, "reflect")[rng.integers(2 * reach + 1) :][:size]
-            chunk[:] = chunk.take(places[:: -1 if colour and axis == columns and rng.random() < 0.5 else 1], axis)
+def _side(x: Array) -> int | None:
+    """Of the square pictures that the rows are, if they are: then a value is far more like the one a line further on
+    than like the one half a line on."""
+    if (side := isqrt(x[0].size)) < 16 or side**2 != x[0].size:
+        return None
+    rows = x[:16].reshape(-1, side**2).astype(np.float32)
+    line, half = (np.square(rows[:, lag:] - rows[:, :-lag]).mean() for lag in (side, side // 2))
+    return side if line < half / 2 else None
+
+
+def _move(x: Array, axes: tuple[int, int], rng: np.random.Generator, photographs: bool = False) -> None:
+    """Shift pictures in place. Others may be centred signs: half of them move a little, and none is mirrored."""
+    for chunk in np.array_split(x, min(len(x), 16 if photographs else 6)):
+        for axis in axes if photographs or rng.random() < 0.5 else ():
+            size, reach = x.shape[axis], x.shape[axis] // (8 if photographs else 16)
+            places = size - 1 - np.abs(size - 1 - np.abs(np.arange(size) + rng.integers(-reach, reach + 1)))
+            chunk[:] = chunk.take(places[:: -1 if photographs and axis == axes[1] and rng.random() < 0.5 else 1], axis)

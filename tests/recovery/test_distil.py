@@ -78,11 +78,11 @@ def test_progress_shows_the_held_out_error_falling():
 
 def test_an_op_without_a_gradient_is_reported_and_both_sides_improve():
     body = """h = Gemm(x, w1) a = Tanh(h) k = Gemm(a, w2)
-              c = CumSum(k, axis) g = Gemm(c, w3) t = Tanh(g) y = Gemm(t, w4)"""
-    shapes = {"w1": (5, 64), "w2": (64, 4), "w3": (4, 64), "w4": (64, 3), "axis": np.int64(1)}
+              c = Trilu(k, axis) g = Gemm(c, w3) t = Tanh(g) y = Gemm(t, w4)"""
+    shapes = {"w1": (5, 64), "w2": (64, 4), "w3": (4, 64), "w4": (64, 3), "axis": np.int64(-(10**6))}
     model = build("(float[N,5] x) => (float[N,3] y)", body, **shapes)
     result, start = narrowed(model, retention=0.1), untrained(model, retention=0.1)
-    assert any("CumSum has no gradient" in remark for remark in result.report.remarks)
+    assert any("Trilu has no gradient" in remark for remark in result.report.remarks)
     assert error(result, model) < 0.98 * error(start, model)
 
     def inner(whole):
