@@ -17,12 +17,13 @@ from .graph.groups import Structure
 from .graph.inputs import Input, describe
 from .graph.net import Net
 from .graph.observed import Observed
-from .graph.surgery import Narrowed
+from .graph.surgery import Student
 from .methods.cost import Cost
 from .options import Options
 from .passes.lossless import reduce as lossless
 from .passes.sparsify import sparsify
-from .planning import targets
+from .planning import widths
+from .planning.moves import Moves, available
 from .progress import announce
 from .quality.jury import Jury
 from .quality.parts import Part, find_parts
@@ -67,14 +68,15 @@ def analyse(net: Net, engine: Engine, options: Options) -> Analysis:
     )
 
 
-def reduce(model: Analysis, options: Options) -> tuple[Narrowed, targets.Widths]:
-    """The net after any sparsifying and the lossless reduction, with all its units still; and the widths left to it."""
-    structure, net, fixed = model.structure, model.structure.net, targets.fixed_groups(model.structure, options)
+def reduce(model: Analysis, options: Options) -> tuple[Student, widths.Widths, Moves]:
+    """The net after any sparsifying and the lossless reduction, with all its units still; and what may follow."""
+    structure, net, fixed = model.structure, model.structure.net, widths.fixed_groups(model.structure, options)
     if options.sparsity:
-        net = sparsify(structure, options.sparsity, targets.kept(structure.groups, options.keep))
+        net = sparsify(structure, options.sparsity, widths.kept(structure, options.keep))
     exact, growing = lossless.reduce(structure, model.runner, net, fixed)
     fixed |= {} if options.shrinks or options.searches else growing  # a target may still cut enough
-    return exact, targets.allowed_widths(structure.groups, exact.alive, fixed, options)
+    allowed = widths.allowed_widths(structure, exact.alive, fixed, options)
+    return exact, allowed, available(structure, exact.alive, allowed, model.costs, options)
 
 
 def gather(model: Analysis, options: Options, lossy: bool) -> tuple[Calibration, Jury]:

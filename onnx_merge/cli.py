@@ -68,6 +68,7 @@ class _Command(click.Command):
     help="What the outputs are, where the tool's own reading is wrong.",
 )
 @click.option("--effort", type=click.Choice(list(EFFORTS)), help="How hard to win accuracy back.  [default: normal]")
+@click.option("--moves", metavar="narrow,factor,tokens,blocks", help="What a budget may do.  [default: all]")
 @click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: CPU]")
 @click.option("--threads", type=int, metavar="N", help="Threads for onnxruntime and BLAS.  [default: all cores]")
 @click.option("--inspect", is_flag=True, help="List the groups and the smallest reachable size; write no model.")

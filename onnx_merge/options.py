@@ -14,6 +14,7 @@ from .settings import EFFORTS
 METHODS = ("auto", "m-av", "m-logit", "l1", "l2", "random")
 CLUSTERINGS = ("weight", "activation")
 TASKS = ("classification", "regression", "embedding", "detection", "segmentation", "language")
+MOVES = ("narrow", "factor", "tokens", "blocks")
 MAX_SAMPLES = 1_000_000
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Options:
     round_to: int | None = None
     task: str | None = None
     effort: str = "normal"
+    moves: Sequence[str] = MOVES
     provider: str | None = None
     threads: int | None = None
     gamma: tuple[float, float, float] = (1.0, 1.0, 1.0)
@@ -88,6 +90,8 @@ class Options:
         self.keep = (
             list(self.keep) if isinstance(self.keep, Iterable) and not isinstance(self.keep, str) else [self.keep]
         )
+        self.moves = self.moves.split(",") if isinstance(self.moves, str) else self.moves
+        self.moves = list(self.moves) if isinstance(self.moves, Iterable) else self.moves
         self.input_shape = _keyed(
             self.input_shape, ":", "--input-shape", "NAME:1,3,224,224", lambda v: _numbers(v, _whole)
         )
@@ -115,6 +119,7 @@ class Options:
             ("cluster", str, lambda v: v in CLUSTERINGS, " or ".join(CLUSTERINGS)),
             ("task", str, lambda v: v in TASKS, f"one of {', '.join(TASKS)}"),
             ("effort", str, lambda v: v in EFFORTS, f"one of {', '.join(EFFORTS)}"),
+            ("moves", list, lambda v: v and all(x in MOVES for x in v), f"some of {','.join(MOVES)}"),
             ("provider", str, lambda v: True, "a name"),
             ("keep", list, lambda v: all(isinstance(x, str) for x in v), "a pattern or a list of patterns"),
             ("epsilon", Real, lambda v: 0 < v < 0.5, "between 0 and 0.5"),
@@ -131,6 +136,8 @@ class Options:
                 setattr(self, name, plain.get(kind, kind)(value))
         if self.retention is not None and self.budgets:
             raise UsageError("--retention does not combine with --params or --macs")
+        if "narrow" not in self.moves and (self.retention or self.layer or self.method != "auto"):
+            raise UsageError("--retention, --layer and the named methods only narrow, so --moves must include narrow")
         if not all(pattern and 0 < value <= 1 for pattern, value in self.layer.items()):
             raise UsageError(f"--layer takes GLOB=R, with R {share}")
         if any(size < 0 for shape in self.input_shape.values() for size in shape):

@@ -5,6 +5,7 @@ from pathlib import Path
 from time import perf_counter
 
 from .analysis import analyse, gather, reduce
+from .graph.surgery import Student, narrow
 from .io.load import ModelSource, load
 from .options import Options
 from .planning import targets
@@ -26,25 +27,26 @@ class Outcome:
 def compress(source: ModelSource, options: Options, engine: Engine) -> Outcome:
     started, loaded = perf_counter(), load(source)
     model = analyse(loaded.net, engine, options)
-    structure, runner, costs = model.structure, model.runner, model.costs
-    exact, widths = reduce(model, options)
-    report = build.start(loaded, structure, costs, widths, options)
-    lossy = targets.needs_narrowing(structure, widths, costs, options)
+    structure, runner = model.structure, model.runner
+    exact, widths, moves = reduce(model, options)
+    report = build.start(loaded, structure, model.costs, widths, moves, options)
+    lossy = targets.is_lossy(structure, widths, moves, options)
     data, jury = gather(model, options, lossy or options.sparsity > 0)
     candidates = []
     if lossy:
-        planner = Planner(structure, runner, costs, exact, widths, data, jury, options)
+        planner = Planner(structure, runner, exact, moves, data, jury, options)
         candidates, report.remarks = planner.candidates(), report.remarks + planner.remarks
-    result, verdict = jury.choose([*candidates, exact.cut(structure)], options.max_error if options.searches else None)
-    report.lossless = not options.sparsity and not any(result is candidate for candidate in candidates)
+    cut = Student(narrow(exact.net, structure, exact.alive), exact.alive, macs=model.costs["macs"](widths.live))
+    result, verdict = jury.choose([*candidates, cut], options.max_error if options.searches else None)
+    report.lossless = not options.sparsity and result is cut
     build.add_verdict(report, jury.task, verdict, data, model.real)
     if report.lossless:
         jury.check_exact(result.net, structure.seen.has_half)
     else:
-        targets.enforce(verdict, costs, widths, options)
+        targets.enforce(verdict, moves, options)
     verified = verify(structure, engine, loaded, result.net, model.feeds, report.lossless)
     targets.check_params(options.params, report.before.params, verified.parts.params)
-    build.add_result(report, structure, costs["macs"], result, verified)
+    build.add_result(report, structure, result, verified)
     build.add_layer_errors(report, structure, runner, data.test or data.families[0], result)
     report.seconds = perf_counter() - started
     return Outcome(report, verified, loaded.weight_files)
@@ -53,11 +55,11 @@ def compress(source: ModelSource, options: Options, engine: Engine) -> Outcome:
 def inspect(source: ModelSource, options: Options, engine: Engine, predict: bool) -> Report:
     started, loaded = perf_counter(), load(source)
     model = analyse(loaded.net, engine, options)
-    exact, widths = reduce(model, options)
-    report = build.start(loaded, model.structure, model.costs, widths, options)
-    if predict and (widths.smallest < widths.live).any():
+    exact, widths, moves = reduce(model, options)
+    report = build.start(loaded, model.structure, model.costs, widths, moves, options)
+    if predict and report.smallest.params < model.costs["params"](widths.live):
         data, jury = gather(model, options, lossy=True)
-        planner = Planner(model.structure, model.runner, model.costs, exact, widths, data, jury, options)
+        planner = Planner(model.structure, model.runner, exact, moves, data, jury, options)
         report.curve, report.inputs = [Point(*point) for point in planner.curve()], build.inputs(data, model.real)
     report.seconds = perf_counter() - started
     return report

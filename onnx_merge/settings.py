@@ -1,6 +1,7 @@
 """Every tuning constant, with its reason; and how much work each effort buys."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Settings:
     ranked_columns: int = 1600  # past this, a Conv's moments are taken as channels ⊗ taps, for time
     refitted_columns: int = 6000  # past this, only the columns that vary most are refitted, for time
     fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
+    factor_floor: float = 0.01  # of an input's variance, for the directions that the samples hardly show
     repair_per_layer: float = 0.15  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
 
     # Distillation
@@ -75,7 +77,7 @@ class Effort:
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
 
     @staticmethod
-    def cost(macs: float, elements: int, nodes: int) -> float:
+    def cost(macs: Any, elements: Any, nodes: float) -> Any:
         """Writing an element takes about as long as 30 multiply-accumulates, and starting a node as 200,000."""
         return macs + 30 * elements + 2e5 * nodes
 

@@ -7,6 +7,7 @@ import numpy as np
 from ..arrays import Array, is_float
 from ..methods.cost import Cost, Factor, Term
 from .groups import Structure
+from .kernels import Kernel
 from .layers import Layer
 from .net import Node
 from .ops import op_of
@@ -37,9 +38,9 @@ def macs(structure: Structure) -> Cost:
         if size := node_macs(structure, node):
             if node.key in structure.layers:
                 sides = t.rows[node.key], t.columns.get(node.key)
-                terms.append(Term(size, _factor(structure, sides[0]), _factor(structure, sides[1])))
+                terms.append(Term(size, _factor(structure, sides[0]), _factor(structure, sides[1]), node.key))
             else:
-                terms.append(Term(size, _factor(structure, t.labels.get(node.outputs[0])), {}))
+                terms.append(Term(size, _factor(structure, t.labels.get(node.outputs[0])), {}, node.key))
     return Cost(_widths(structure), terms)
 
 
@@ -57,7 +58,9 @@ def params(structure: Structure, total: int) -> Cost:
             edited[cut.key, cut.index] = Term(value.size, _factor(structure, cut.labels), {})
     for layer in structure.layers.values():
         rows, columns = _factor(structure, t.rows[layer.key]), _factor(structure, t.columns.get(layer.key))
-        edited[layer.key, layer.kernel.weight] = Term(prod(structure.seen.shape[layer.weight_name(net)]), rows, columns)
+        size = prod(structure.seen.shape[layer.weight_name(net)])
+        edited[layer.key, layer.kernel.weight] = Term(size, rows, columns, layer.key)
+    edited |= {(x.key, 0): Term(x.inputs * x.units, {}, {}, x.key) for x in embeddings(structure)}
     biases = [Term(new.units, _factor(structure, t.rows[new.key]), {}, optional=True) for new in new_biases(structure)]
     index = {use: at for at, use in enumerate(edited)}
     originals = [
@@ -100,3 +103,28 @@ def shared_weights(structure: Structure) -> set[int]:
     """The keys of the layers whose weight something else reads too."""
     shared = _shared(structure)
     return {key for key, layer in structure.layers.items() if (key, layer.kernel.weight) in shared}
+
+
+def embeddings(structure: Structure) -> list[Layer]:
+    """The Gather nodes that alone read a float table, each as a layer on one-hot inputs."""
+    net, seen, found = structure.net, structure.seen, []
+    for node in (n for n in net.nodes.values() if n.op == "Gather" and not n.domain and not n.attrs.get("axis")):
+        table, output = net.constant(node.inputs[0]), node.outputs[0]
+        if table and len(table.shape) == 2 and is_float(table.dtype) and not net.constant(output):
+            kernel, name = Kernel(0, 0, seen.rank(output) - 1, 2, True), node.proto.name or node.inputs[0]
+            found.append(
+                Layer(
+                    node.key,
+                    name,
+                    node.op,
+                    kernel,
+                    node.inputs[1],
+                    output,
+                    (),
+                    table.shape[0],
+                    table.shape[1],
+                    seen.rank(output),
+                )
+            )
+    shared = _shared(structure) if found else set()
+    return [layer for layer in found if (layer.key, 0) not in shared]

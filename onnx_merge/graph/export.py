@@ -122,6 +122,8 @@ def _digest(array: Array) -> object:
 
 def storage_type(net: Net, name: str) -> np.dtype:
     """The type that a constant is stored in: float16 or bfloat16 for one that a Cast widens."""
+    if name in net.rounded:
+        return net.rounded[name]
     name = net.origin.get(name, name)
     value = net.constant(name)
     sources = [source for behind in net.stored_behind(name) if (source := net.constant(behind))]

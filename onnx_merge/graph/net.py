@@ -77,6 +77,7 @@ class Net:
         self.derived: dict[str, Lazy] = {}  # node outputs that depend on constants alone
         self.origin: dict[str, str] = {}  # edited constant -> the value that it replaces
         self.resized: dict[str, tuple[int, Array]] = {}  # narrowed value -> its axis, and a mask of what stays
+        self.rounded: dict[str, Any] = {}  # new weight -> the type that the weight it came from is stored in
         self.fused: dict[str, onnx.NodeProto] = {}  # see fusion.py
         self.store = Store()
         self.opset = next((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), 0)
@@ -96,7 +97,7 @@ class Net:
 
     def copy(self) -> "Net":
         twin = copy.copy(self)
-        for field in ("nodes", "producer", "stored", "derived", "origin", "resized", "_taken"):
+        for field in ("nodes", "producer", "stored", "derived", "origin", "resized", "rounded", "_taken"):
             setattr(twin, field, getattr(self, field).copy())
         return twin
 
@@ -197,13 +198,14 @@ class Net:
         return output
 
     def add_after(self, key: int, value: Array) -> int:
-        """Add a constant to a node's output, which keeps its name. Returns the key of the new Add."""
+        return self.insert_after(key, "Add", self.add_constant(f"{self.nodes[key].outputs[0]}_bias", value))
+
+    def insert_after(self, key: int, op: str, operand: str) -> int:
+        """Apply an op to a node's output, which keeps its name. Returns the key of the new node."""
         proto, added = self._edit(key), len(self.nodes)
         output, proto.output[0] = proto.output[0], self.fresh_name(f"{proto.output[0]}_raw")
         self._set(key, proto)
-        self._set(
-            added, helper.make_node("Add", [proto.output[0], self.add_constant(f"{output}_bias", value)], [output])
-        )
+        self._set(added, helper.make_node(op, [proto.output[0], operand], [output]))
         return added
 
     def _edit(self, key: int) -> onnx.NodeProto:

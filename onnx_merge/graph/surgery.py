@@ -1,27 +1,39 @@
 """Deletes units: the one place where a net changes shape."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..arrays import Array, Lazy
 from .groups import Group, Structure
 from .kernels import Kernel
+from .layers import Layer
 from .net import Net
 from .tracer import varying
 
 
+@dataclass(frozen=True)
+class Action:
+    move: str
+    name: str  # of a layer
+    detail: str
+
+
 @dataclass
-class Narrowed:
-    """A net, and which units of the one that was loaded stay."""
+class Student:
+    """An edited net, and how it relates to the one that was loaded."""
 
     net: Net
-    alive: Array
+    alive: Array  # the units that stay
+    layers: dict[int, Layer] = field(default_factory=dict)  # by key, new ones too
+    macs: float = 0.0
     clusters: dict[Group, Array] | None = None  # for each unit of a group, the survivor that it was merged into
-
-    def cut(self, structure: Structure) -> "Narrowed":
-        """Without the other units, of a net that has them all still."""
-        return Narrowed(narrow(self.net, structure, self.alive), self.alive, self.clusters)
+    actions: list[Action] = field(default_factory=list)  # of moves other than narrowing
+    changed: set[str] = field(default_factory=set)  # values that are gone, or whose cells are no longer the original's
+    sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
+    # For the refit to call with a layer's input rows and their weights; gives the layer to refit in its place, and its rows.
+    splits: dict[Layer, Callable[[Array, Array | None], tuple[Layer, Array]]] = field(default_factory=dict)
 
 
 def narrow(net: Net, structure: Structure, alive: Array) -> Net:

@@ -51,8 +51,8 @@ class Surroundings:
     def is_rectified(self, layer: Layer) -> bool:
         return [reader.op for reader in self._readers(self.sum_of(layer))] == ["Relu"]
 
-    def downstream(self, layers: Collection[Layer]) -> set[Layer]:
-        reached = {layer.output for layer in layers}
+    def downstream(self, values: Collection[str]) -> set[Layer]:
+        reached = set(values)
         for node in self._structure.net.nodes.values():
             if node.op != "Shape" and not reached.isdisjoint(node.reads):
                 reached.update(node.outputs)

@@ -1,23 +1,13 @@
-"""Chooses a width for each group, spending a budget where it buys the most accuracy."""
+"""Chooses a size from each offer, buying the cheapest savings: a multiple-choice knapsack, by Lagrangian relaxation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
-from .cost import Cost
+from .cost import Cost, Offer, Pricing
 
-
-@dataclass(frozen=True)
-class Offer:
-    """The sizes that one thing may take, such as a group's widths, ascending; and the predicted loss at each."""
-
-    sizes: Array
-    loss: Array
-
-
-Limit = tuple[Cost, float]
+Limit = tuple[Pricing, float]
 
 
 def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -> Array:
@@ -33,104 +23,94 @@ def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -
     return widths[(allowed & (widths % parts == 0)) | (widths == most)]
 
 
-def scales(predicted: Sequence[float], moves: Array) -> Array:
-    """For groups in order of depth, the factor from a predicted loss to the mean square of the measured `moves`.
-
-    Few samples make a noisy factor, so each goes towards those of its neighbours by up to one standard error.
-    """
-    squares = np.nan_to_num(np.square(moves), posinf=0)
-    measured = squares.mean(1)
-    usable = np.flatnonzero((measured > 0) & (np.array(predicted) > 0))
-    if not len(usable):
-        return np.ones(len(predicted))
-    own = np.log(measured[usable] / np.array(predicted)[usable])
-    noise = np.maximum(squares[usable].std(1) / measured[usable], 1.4) / squares.shape[1] ** 0.5
-    near = np.array([np.median(own[max(0, at - 2) : at + 3]) for at in range(len(own))])
-    return np.exp(np.interp(range(len(predicted)), usable, own + np.clip(near - own, -noise, noise)))
+def equal_ratios(offers: Sequence[Offer], cost: Cost) -> None:
+    """Give the groups' offers losses whose best allocation keeps the same share of each."""
+    for offer, price in zip(offers, cost.prices(cost.full) * cost.full / max(cost.whole, 1)):
+        offer.loss = (price + 1e-30) * np.log(offer.sizes[-1] / offer.sizes)
 
 
-def fits(limits: Sequence[Limit], widths: Array) -> bool:
-    return all(cost(widths) <= limit for cost, limit in limits)
+def whole(offers: Sequence[Offer]) -> Array:
+    """The choice that changes nothing. A choice holds an index into each offer."""
+    return np.array([len(offer.sizes) - 1 for offer in offers], int)
 
 
-def sizes_at(offers: Sequence[Offer], choice: Array) -> Array:
-    return np.array([offer.sizes[at] for offer, at in zip(offers, choice)])
+def fits(limits: Sequence[Limit], choice: Array) -> bool:
+    return all(cost(choice) <= limit for cost, limit in limits)
 
 
-def loss_at(offers: Sequence[Offer], widths: Array) -> float:
-    return float(sum(np.interp(width, offer.sizes, offer.loss) for offer, width in zip(offers, widths)))
+def loss_at(offers: Sequence[Offer], choice: Array) -> float:
+    return float(sum(offer.loss[at] for offer, at in zip(offers, choice)))
 
 
-def within_budget(offers: Sequence[Offer], limits: Sequence[Limit]) -> Array:
-    """The widths of least loss that meet every limit. The smallest widths must meet them."""
-    choice = _search(offers, limits, lambda widths: not fits(limits, widths), take_larger=False)
-    return sizes_at(offers, _top_up(offers, limits, choice))
+def cheapest(limits: Sequence[Limit]) -> Array:
+    """Everything at its smallest, but for layers that are then cheaper whole than factorised."""
+    choice = np.zeros(len(offers := limits[0][0].offers), int)
+    prices = _prices(limits, limits[0][0].mixture(choice))
+    return np.where(prices[range(len(offers)), whole(offers)] < prices[:, 0], whole(offers), choice)
 
 
-def within_loss(offers: Sequence[Offer], costs: Sequence[Cost], loss: float) -> Array:
-    """The cheapest widths whose predicted loss is at most `loss`."""
+def within_budget(limits: Sequence[Limit]) -> Array:
+    """The choice of least loss that meets every limit. The cheapest must meet them."""
+    return _top_up(limits, _search(limits, lambda choice: not fits(limits, choice), take_larger=False))
+
+
+def within_loss(costs: Sequence[Pricing], loss: float) -> Array:
+    """The cheapest choice whose predicted loss is at most `loss`."""
     limits = [(cost, cost.whole) for cost in costs]
-    return sizes_at(offers, _search(offers, limits, lambda widths: loss_at(offers, widths) <= loss, take_larger=True))
+    return _search(limits, lambda choice: loss_at(costs[0].offers, choice) <= loss, take_larger=True)
 
 
-def _prices(limits: Sequence[Limit], widths: Array) -> Array:
-    """The cost of one more unit, as a share of each limit; a limit that is far from binding hardly counts."""
-    use = np.array([cost(widths) / max(limit, 1) for cost, limit in limits])
-    weights = (use / use.max()) ** 8
-    return sum(w * cost.prices(widths) / max(limit, 1) for w, (cost, limit) in zip(weights, limits)) + np.full(
-        len(widths), 1e-30
-    )
+def _prices(limits: Sequence[Limit], mixture: Array) -> Array:
+    """The cost of each option, as a share of each limit; a limit that is far from binding hardly counts."""
+    found = [
+        (total / max(limit, 1), table / max(limit, 1)) for cost, limit in limits for total, table in [cost.at(mixture)]
+    ]
+    most = max(use for use, _ in found) or 1
+    return np.sum([(use / most) ** 8 * table for use, table in found], 0)
 
 
-def _search(
-    offers: Sequence[Offer], limits: Sequence[Limit], large: Callable[[Array], bool], take_larger: bool
-) -> Array:
-    """Bisect the exchange rate between loss and cost. A unit's price depends on its neighbours, so repeat."""
+def _losses(offers: Sequence[Offer]) -> Array:
     size = max(len(offer.sizes) for offer in offers)
-    table = np.array([np.pad(offer.sizes, (0, size - len(offer.sizes)), "edge") for offer in offers])
-    loss = np.array([np.pad(offer.loss, (0, size - len(offer.loss)), "edge") for offer in offers])
-    at, point = np.arange(len(offers)), table[:, -1].astype(float)
-    for round_ in range(6):
-        priced = _prices(limits, point)[:, None] * table
-        low, high = -60.0, 60.0
-        choice = np.array([len(offer.sizes) - 1 if take_larger else 0 for offer in offers])
-        for _ in range(30):
-            middle = (low + high) / 2
-            trial = np.argmin(loss + np.exp(middle) * priced, 1)
-            if is_large := large(table[at, trial]):
-                low = middle
-            else:
-                high = middle
-            if is_large == take_larger:
-                choice = trial
-        point += (table[at, choice] - point) * (0.5 if round_ else 0.7)
-    return choice
+    return np.array([np.pad(offer.loss, (0, size - len(offer.loss)), constant_values=np.inf) for offer in offers])
 
 
-def _top_up(offers: Sequence[Offer], limits: Sequence[Limit], choice: Array) -> Array:
+def _search(limits: Sequence[Limit], large: Callable[[Array], bool], take_larger: bool) -> Array:
+    """Bisect the exchange rate between loss and cost. An option's price depends on the other choices, so repeat."""
+    pricing = limits[0][0]
+    loss, mixture = _losses(pricing.offers), pricing.mixture(whole(pricing.offers))
+    best = whole(pricing.offers) if take_larger else cheapest(limits)
+
+    def merit(choice: Array) -> float:
+        return (
+            sum(cost(choice) / max(limit, 1) for cost, limit in limits)
+            if take_larger
+            else loss_at(pricing.offers, choice)
+        )
+
+    for number in range(8):
+        prices, low, high, choice = _prices(limits, mixture), -60.0, 60.0, best
+        for _ in range(24):
+            trial = np.argmin(loss + np.exp(middle := (low + high) / 2) * prices, 1)
+            low, high = (middle, high) if (is_large := large(trial)) else (low, middle)
+            choice = trial if is_large == take_larger else choice
+        best = min(choice, best, key=merit)
+        mixture += (pricing.mixture(choice) - mixture) * (0.4 if number else 0.7)
+    return best
+
+
+def _top_up(limits: Sequence[Limit], choice: Array) -> Array:
     """Spend what is left, a step at a time, where a step gains the most for its price."""
-    choice, widths = choice.copy(), sizes_at(offers, choice)
-    open_ = {at for at, offer in enumerate(offers) if choice[at] + 1 < len(offer.sizes)}
-    while open_:
-        prices = _prices(limits, widths)
-        gains = {
-            at: -np.diff(offers[at].loss[choice[at] :][:2])[0]
-            / (np.diff(offers[at].sizes[choice[at] :][:2])[0] * prices[at])
-            for at in open_
-        }
-        for best in sorted(gains, key=lambda at: (-gains[at], at)):
-            wider = widths.copy()
-            wider[best] = offers[best].sizes[choice[best] + 1]
-            if grew := fits(limits, wider):
-                choice[best], widths = choice[best] + 1, wider
-            if not grew or choice[best] + 1 == len(offers[best].sizes):
-                open_.remove(best)
+    pricing = limits[0][0]
+    loss, closed = _losses(pricing.offers), choice == whole(pricing.offers)
+    while len(open_ := np.flatnonzero(~closed)):
+        prices, now = _prices(limits, pricing.mixture(choice)), choice[open_]
+        gains = (loss[open_, now] - loss[open_, now + 1]) / np.maximum(
+            prices[open_, now + 1] - prices[open_, now], 1e-30
+        )
+        for best in open_[np.argsort(-gains, kind="stable")]:
+            if grew := fits(limits, wider := choice + (np.arange(len(choice)) == best)):
+                choice = wider
+            closed[best] = not grew or choice[best] + 1 == len(pricing.offers[best].sizes)
             if grew:
                 break
     return choice
-
-
-def equal_ratios(allowed: Sequence[Array], costs: Sequence[Cost]) -> list[Offer]:
-    """Offers whose best allocation keeps the same share of every group, for methods that predict no loss."""
-    prices = _prices([(cost, cost.whole) for cost in costs], costs[0].full) * costs[0].full
-    return [Offer(widths, price * np.log(widths[-1] / widths)) for widths, price in zip(allowed, prices)]

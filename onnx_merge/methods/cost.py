@@ -1,7 +1,7 @@
-"""A size, in parameters or multiply-accumulates, as a function of the width of each group."""
+"""A size, in parameters or multiply-accumulates, as a function of the groups' widths and of other moves."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class Term:
     size: float
     first: Factor
     second: Factor
+    key: int = -1  # of the node whose work or weight it is
     optional: bool = False  # absent from the net as loaded, but possible in any edited one
 
 
@@ -31,36 +32,116 @@ class Cost:
         """With `originals` (size, terms), terms are copies: each counts once it shrinks, and an original counts
         until all its terms have."""
         self.full, self._fixed, self._originals = full, fixed, originals
-        self._sizes = np.array([term.size for term in terms], float)
+        self.sizes = np.array([term.size for term in terms], float)
+        self.keys = [term.key for term in terms]
         self._optional = np.array([term.optional for term in terms], bool)
         self._axes = [_sparse([term.first for term in terms]), _sparse([term.second for term in terms])]
         self._original_sizes = np.array([size for size, _ in originals or ()], float)
         pairs = [(at, term) for at, (_, users) in enumerate(originals or ()) for term in users]
         self._pairs = np.array(pairs, int).reshape(-1, 2).T
+        self.whole = self(full)  # of the model as it came, which budgets are shares of
 
-    def _shares(self, widths: Array) -> list[Array]:
+    def shares(self, widths: Array) -> list[Array]:
         removed = self.full - widths
-        return [1 - np.bincount(term, share * removed[group], len(self._sizes)) for term, group, share in self._axes]
+        return [1 - np.bincount(term, share * removed[group], len(self.sizes)) for term, group, share in self._axes]
 
-    def __call__(self, widths: Array) -> float:
-        first, second = self._shares(widths)
-        sizes = self._sizes * first * second
+    def __call__(self, widths: Array, factors: Array | float = 1.0) -> float:
+        first, second = self.shares(widths)
+        sizes = self.sizes * first * second * factors
         if self._originals is None:
             return float(self._fixed + sizes.sum())
-        copied = (first * second < 1) | (self._optional & (widths < self.full).any())
+        copied = (first * second * factors < 1) | (
+            self._optional & ((widths < self.full).any() or np.any(factors != 1))
+        )
         stays = np.bincount(self._pairs[0], ~copied[self._pairs[1]], len(self._original_sizes)) > 0
         return float(self._fixed + sizes[copied].sum() + self._original_sizes[stays].sum())
 
-    @property
-    def whole(self) -> float:
-        return self(self.full)
-
-    def prices(self, widths: Array) -> Array:
-        """What one more unit of each group costs."""
+    def prices(self, widths: Array, factors: Sequence[Array | float] = (1.0, 1.0)) -> Array:
+        """What one more unit of each group costs. `factors` scale each term's share, along either axis."""
         total = np.zeros(len(self.full))
-        for (term, group, share), other in zip(self._axes, self._shares(widths)[::-1]):
-            total += np.bincount(group, share * (self._sizes * other)[term], len(self.full))
+        for (term, group, share), other, factor in zip(self._axes, self.shares(widths)[::-1], factors):
+            total += np.bincount(group, share * (self.sizes * other * factor)[term], len(self.full))
         return total
+
+
+@dataclass(eq=False)
+class Offer:
+    """The sizes that one thing may take, such as a group's widths or a layer's ranks. The last changes nothing.
+
+    A group's cost follows from its width. Any other offer says, for each kind of cost, what each option leaves of
+    some nodes. That is `c + a / rows + b / columns` for `[c, a, b]` in `shares`, where `rows` and `columns` are the
+    shares that narrowing leaves: two factors of a layer each shrink with one of its sides.
+    """
+
+    sizes: Array
+    shares: Mapping[str, Mapping[int, Array]] = field(default_factory=dict)  # by node key: [options, 3]
+    added: Mapping[str, Array] = field(default_factory=dict)
+    loss: Array = field(init=False)  # predicted
+
+    def __post_init__(self) -> None:
+        self.loss = np.zeros(len(self.sizes))
+
+
+class Pricing:
+    """One kind of cost of a choice among offers, of which the first are the groups'."""
+
+    def __init__(self, cost: Cost, name: str, offers: Sequence[Offer]) -> None:
+        self.offers, self.whole, self._cost = offers, cost.whole, cost
+        size, terms = (
+            max((len(offer.sizes) for offer in offers), default=1),
+            {key: at for at, key in enumerate(cost.keys)},
+        )
+
+        def table(rows: list[Array], *rest: int) -> Array:
+            return np.array([row[np.minimum(range(size), len(row) - 1)] for row in rows], float).reshape(
+                -1, size, *rest
+            )
+
+        pairs = [
+            (at, terms[key], x)
+            for at, o in enumerate(offers)
+            for key, x in o.shares.get(name, {}).items()
+            if key in terms
+        ]
+        self._offer, self._term = (np.array([pair[side] for pair in pairs], int) for side in (0, 1))
+        self._shares, self._widths = (
+            table([x for *_, x in pairs], 3),
+            table([o.sizes for o in offers[: len(cost.full)]]),
+        )
+        self._added = table([offer.added.get(name, np.zeros(1)) for offer in offers])
+
+    def mixture(self, choice: Array) -> Array:
+        """`[offers, options]`: ones at the chosen options. The search also prices means of such."""
+        return (choice[:, None] == np.arange(self._added.shape[1])).astype(float)
+
+    def __call__(self, choice: Array) -> float:
+        widths, shares = (
+            self._widths[range(len(self._widths)), choice[: len(self._widths)]],
+            self._shares[range(len(self._offer)), choice[self._offer]],
+        )
+        factors = self._factors(shares * self._sides(widths))[1]
+        return self._cost(widths, factors) + float(self._added[range(len(choice)), choice].sum())
+
+    def at(self, mixture: Array) -> tuple[float, Array]:
+        """The cost, and that of every option were it the only one to change, less a constant for each offer."""
+        widths = (mixture[: len(self._widths)] * self._widths).sum(1)
+        options = self._shares * self._sides(widths)[:, None]
+        own, factors = self._factors(parts := np.einsum("po,pok->pk", mixture[self._offer], options))
+        slopes = [factors * (1 - np.bincount(self._term, parts[:, side] / own, len(factors))) for side in (1, 2)]
+        table, sizes = self._added.copy(), self._cost.sizes * np.prod(self._cost.shares(widths), 0) * factors
+        table[: len(widths)] += (self._cost.prices(widths, slopes) + 1e-9)[:, None] * self._widths
+        np.add.at(table, self._offer, (sizes[self._term] / own)[:, None] * options.sum(2))
+        return self._cost(widths, factors) + float((mixture * self._added).sum()), table
+
+    def _sides(self, widths: Array) -> Array:
+        rows, columns = self._cost.shares(widths)
+        return 1 / np.column_stack([np.ones(len(self._term)), rows[self._term], columns[self._term]])
+
+    def _factors(self, parts: Array) -> tuple[Array, Array]:
+        """For each pair of an offer and a node, and for each term."""
+        factors = np.ones(len(self._cost.sizes))
+        np.multiply.at(factors, self._term, own := np.maximum(parts.sum(1), 1e-12))
+        return own, factors
 
 
 def _sparse(factors: Sequence[Factor]) -> tuple[Array, Array, Array]:

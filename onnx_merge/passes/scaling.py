@@ -1,52 +1,71 @@
-"""Makes predicted losses comparable, by measuring the first-order effect of one trial change for each.
+"""Makes predicted losses comparable, by measuring the first-order effect of one trial change for each offer.
 
 K-FAC treats positions as independent, but errors that agree across an image add up in its pooled output.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array, Lazy
 from ..graph.layers import Layer
-from ..graph.net import Net
-from ..methods import allocate, windows
+from ..methods import windows
+from ..methods.cost import Offer
 from ..recovery.fisher import gradients
-from ..recovery.loss import Fitting
+from ..recovery.study import Study
 from ..runtime.rows import input_rows, token_weights
 from ..settings import SETTINGS
 
 
 @dataclass(frozen=True)
 class Change:
+    offer: Offer
     predicted: float
     kind: str  # only changes of one kind are a measure for each other
-    edits: Mapping[Layer, tuple[Lazy, Array]]  # the change of each layer's flat weights, and of its bias
+    edits: Mapping[Layer, Callable[[Array], Array]]  # from rows of a layer's input, to the change of its output
 
     @property
     def last(self) -> int:
         return max(layer.key for layer in self.edits)
 
 
-def scales(fitting: Fitting, net: Net, keys: Sequence[int], changes: Sequence[Change]) -> Array:
-    """For each change, the factor from its predicted loss to the true one. `keys` are those of all layers."""
-    result, runner = np.ones(len(changes)), fitting.runner
+def linear_effect(change: Lazy, mean: Array, x: Array) -> Array:
+    return x @ change.read().T - mean
+
+
+def calibrate(study: Study, changes: Sequence[Change]) -> None:
+    """Scale each offer's losses to the measured effect of its change."""
     if len(changes) < 2:
-        return result
+        return
+    fitting, runner, keys = study.fitting, study.fitting.runner, np.array(list(study.structure.layers))
     batches = runner.batches(fitting.samples[-fitting.probes :], runner.backward_size, trim=True)
     effects = [np.zeros((len(changes), batch.size)) for batch in batches]
     layers = dict.fromkeys(layer for change in changes for layer in change.edits)
-    for number, layer, g, values in gradients(fitting, net, layers, batches, "scaling"):
-        x, rows = input_rows(layer, values[layer.input], g.shape, None), windows.rows(g, layer.kernel.out_axis)
-        for at, (weights, bias) in ((at, c.edits[layer]) for at, c in enumerate(changes) if layer in c.edits):
-            products = np.einsum("ij,ij->i", x.reshape(len(x), -1) @ weights.read().T + bias, rows)
-            by_sample = np.array_split(products * token_weights(layer, g, values), batches[number].size)
-            effects[number][at] += [part.sum() for part in by_sample]
-    for kind in {change.kind for change in changes}:
-        alike = sorted(
-            (at for at, change in enumerate(changes) if change.kind == kind), key=lambda at: changes[at].last
-        )
-        result[alike] = allocate.scales([changes[at].predicted for at in alike], np.hstack(effects)[alike])
-    later = [(len(keys) - 1 - keys.index(c.last)) * any(x.kernel.window.size for x in c.edits) for c in changes]
-    return result * np.exp(-np.array(later) * SETTINGS.repair_per_layer * min(1, 20 / len(keys)))
+    for number, layer, g, values in gradients(fitting, study.net, layers, batches, "scaling"):
+        x = values[layer.input] if layer.op == "Gather" else input_rows(layer, values[layer.input], g.shape, None)
+        rows, real = windows.rows(g, layer.kernel.out_axis), token_weights(layer, g, values)
+        for at, edit in ((at, change.edits[layer]) for at, change in enumerate(changes) if layer in change.edits):
+            products = np.einsum("ij,ij->i", edit(x.reshape(len(rows), -1)), rows) * real
+            effects[number][at] += [part.sum() for part in np.array_split(products, batches[number].size)]
+    for kind in dict.fromkeys(change.kind for change in changes):
+        alike = sorted((at for at, c in enumerate(changes) if c.kind == kind), key=lambda at: changes[at].last)
+        for at, factor in zip(alike, _factors([changes[at].predicted for at in alike], np.hstack(effects)[alike])):
+            later = (keys > changes[at].last).sum() * any(layer.kernel.window.size for layer in changes[at].edits)
+            changes[at].offer.loss *= factor * np.exp(-later * SETTINGS.repair_per_layer * min(1, 20 / len(keys)))
+
+
+def _factors(predicted: Sequence[float], effects: Array) -> Array:
+    """For changes in order of depth, the factor from a predicted loss to the mean square of the measured `effects`.
+
+    Few samples make a noisy factor, so each goes towards those of its neighbours by up to one standard error.
+    """
+    squares = np.nan_to_num(np.square(effects), posinf=0)
+    measured = squares.mean(1)
+    usable = np.flatnonzero((measured > 0) & (np.array(predicted) > 0))
+    if not len(usable):
+        return np.ones(len(predicted))
+    own = np.log(measured[usable] / np.array(predicted)[usable])
+    noise = np.maximum(squares[usable].std(1) / measured[usable], 2**0.5) / squares.shape[1] ** 0.5
+    near = np.array([np.median(own[max(0, at - 2) : at + 3]) for at in range(len(own))])
+    return np.exp(np.interp(range(len(predicted)), usable, own + np.clip(near - own, -noise, noise)))

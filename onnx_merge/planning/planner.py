@@ -1,6 +1,5 @@
-"""Chooses a size for everything that a move offers to shrink, applies the move, and has the result distilled."""
+"""Chooses among the offers of all moves, applies them, and has the result refitted and distilled."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,19 +7,19 @@ import numpy as np
 from ..arrays import Array
 from ..data.calibration import Calibration
 from ..graph.groups import Structure
-from ..graph.surgery import Narrowed
+from ..graph.surgery import Student
 from ..methods import allocate
-from ..methods.cost import Cost
 from ..options import Options
-from ..passes import Move
-from ..passes.narrow.auto import Auto
-from ..passes.narrow.paper import Paper
+from ..passes.scaling import calibrate
 from ..quality.jury import Jury
 from ..recovery.distil import distil
 from ..recovery.loss import Fitting, Loss, find_gaps
+from ..recovery.refit import refit
+from ..recovery.study import Study
 from ..runtime.runner import Runner
 from ..settings import EFFORTS, SETTINGS
-from . import search, targets
+from . import search
+from .moves import Moves
 
 
 class Planner:
@@ -28,56 +27,74 @@ class Planner:
         self,
         structure: Structure,
         runner: Runner,
-        costs: Mapping[str, Cost],
-        start: Narrowed,
-        widths: targets.Widths,
+        start: Student,
+        moves: Moves,
         data: Calibration,
         jury: Jury,
         options: Options,
     ) -> None:
-        self._structure, self._costs, self._jury, self._options = structure, costs, jury, options
-        self._limits, self.remarks = targets.limits(costs, options.budgets), list[str]()
-        self._fitting: Fitting | None = None
-        if options.method != "auto":
-            offers = allocate.equal_ratios(widths.allowed, [cost for cost, _ in self._limits] or [costs["params"]])
-            self._move: Move = Paper(structure, start, offers, runner, data.fitting, options)
-            return
-        gaps, loss = (
-            find_gaps(structure, runner, jury.task),
-            Loss.of(jury.task, jury.validation.reference, data.real > 0),
-        )
-        for op in sorted({node.op for node in gaps.values()}):
-            self.remarks.append(
-                f"{op} has no gradient, so the layers before it are fitted to the original's values there"
-            )
+        """`start` has all its units still."""
+        self._start, self._moves, self._jury, self._options = start, moves, jury, options
+        gaps = find_gaps(structure, runner, jury.task) if options.method == "auto" else {}
+        self.remarks = [
+            f"{op} has no gradient, so the layers before it are fitted to the original's values there"
+            for op in sorted({node.op for node in gaps.values()})
+        ]
+        loss = Loss.of(jury.task, jury.validation.reference, data.real > 0)
         loss = loss.including({name: 1 / len(gaps) for name in gaps}, structure, runner, data.fitting)
-        self._fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
-        ridge = SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5
-        self._move = Auto(structure, start, widths.allowed, self._fitting, ridge)
+        fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
+        self._study = Study(structure, start.net, fitting, jury.validation.reference)
+        calibrate(self._study, [change for move in moves.moves for change in move.predict(self._study)])
 
-    def candidates(self) -> list[Narrowed]:
+    def candidates(self) -> list[Student]:
         """The net that meets the target. A search for an error may find several; the smallest comes first."""
-        offers, costs = self._move.offers, list(self._costs.values())
+        costs, limits = list(self._moves.costs.values()), self._moves.limits(self._options.budgets)
         if self._options.searches:
-            return search.within_error(offers, costs, self._trial, self._error, self._options.max_error or 0)
-        smallest = allocate.sizes_at(offers, np.zeros(len(offers), int))
-        return [self._build(allocate.within_budget(offers, self._limits) if self._limits else smallest, 1)]
+            return search.within_error(costs, self._trial, self._error, self._options.max_error or 0)
+        choice = allocate.within_budget(limits) if limits else np.zeros(len(costs[0].offers), int)
+        s = self._applied(choice)
+        if __import__("os").environ.get("V"):
+            at = 0
+            for m in self._moves.moves:
+                c = choice[at : at + len(m.offers)]
+                at += len(m.offers)
+                print(
+                    f"{m.name} {allocate.loss_at(m.offers, c):.4f} ({(c < allocate.whole(m.offers)).sum()})", end="; "
+                )
+            print(f"measured {self._study.loss(s.net):.4f}")
+        return [self._trained(s, 1)]
 
     def curve(self) -> list[list[float]]:
-        return search.curve(self._move.offers, list(self._costs.values()), lambda at: self._error(self._trial(at)))
+        return search.curve(list(self._moves.costs.values()), lambda choice: self._error(self._trial(choice)))
 
-    def _trial(self, sizes: Array) -> Narrowed:
-        return self._build(sizes, 2 / search.TRIALS)
+    def _trial(self, choice: Array) -> Student:
+        return self._trained(self._applied(choice), 2 / search.TRIALS)
 
-    def _error(self, candidate: Narrowed) -> float:
+    def _error(self, candidate: Student) -> float:
         return self._jury.validation.distance(candidate.net).error
 
-    def _build(self, sizes: Array, share: float) -> Narrowed:
-        """With a `share` of the training that the effort allows."""
-        student, fitting, macs = self._move.apply(sizes), self._fitting, self._costs["macs"]
-        if fitting is None:
+    def _applied(self, choice: Array) -> Student:
+        structure, options = self._study.structure, self._options
+        student = Student(self._start.net, self._start.alive.copy(), dict(structure.layers))
+        student.macs, steps = self._moves.costs["macs"](choice), list(zip(self._moves.moves, self._moves.sizes(choice)))
+        for move, sizes in (step for step in steps if not step[0].late):
+            move.apply(student, sizes)
+        if options.method == "auto":
+            refit(
+                self._study,
+                self._start.alive,
+                student,
+                SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5,
+            )
+        for move, sizes in (step for step in steps if step[0].late):
+            move.apply(student, sizes)
+        return student
+
+    def _trained(self, student: Student, share: float) -> Student:
+        """With a `share` of the training that the effort allows. The paper's methods stay untrained."""
+        if self._options.method != "auto":
             return student
-        work = share * fitting.effort.training(fitting.runner.cost, fitting.real, self._costs["params"].whole)
-        kept = macs(sizes) / max(macs.whole, 1)
-        cost = kept * macs.whole + kept**0.5 * (fitting.runner.cost - macs.whole)
-        return replace(student, net=distil(fitting, self._structure, student.net, self._jury.checks, work, cost))
+        fitting, macs = self._study.fitting, self._moves.costs["macs"].whole
+        work = share * fitting.effort.training(fitting.runner.cost, fitting.real, self._moves.costs["params"].whole)
+        cost = student.macs + (student.macs / max(macs, 1)) ** 0.5 * max(fitting.runner.cost - macs, 0)
+        return replace(student, net=distil(fitting, self._study.structure, student, self._jury.checks, work, cost))

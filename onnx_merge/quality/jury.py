@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..data.calibration import Calibration
 from ..errors import GateError
 from ..graph.net import Net
-from ..graph.surgery import Narrowed
+from ..graph.surgery import Student
 from ..progress import announce
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
@@ -42,7 +42,7 @@ class Jury:
             remedy = "more inputs, and varied ones" if self._real else "real inputs with --data, or their --input-range"
             raise GateError(f"the model's outputs do not vary on {kind}, so no error can be measured; pass {remedy}")
 
-    def choose(self, candidates: Sequence[Narrowed], limit: float | None) -> tuple[Narrowed, Verdict]:
+    def choose(self, candidates: Sequence[Student], limit: float | None) -> tuple[Student, Verdict]:
         """The first candidate whose error is within any `limit`, or else the last."""
         announce("Validating")
         for candidate in candidates:

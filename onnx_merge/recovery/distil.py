@@ -14,6 +14,7 @@ from ..graph.cost import shared_weights
 from ..graph.groups import Structure
 from ..graph.layers import Layer, WeightOverflow
 from ..graph.net import Net
+from ..graph.surgery import Student
 from ..methods.adam import Adam
 from ..progress import announce
 from ..quality.judge import Reference
@@ -37,18 +38,20 @@ class Schedule:
 
 
 def distil(
-    fitting: Fitting, structure: Structure, student: Net, checks: Sequence[Reference], work: float, cost: float
+    fitting: Fitting, structure: Structure, student: Student, checks: Sequence[Reference], work: float, cost: float
 ) -> Net:
     """Spends `work` on a student whose forward pass has this `cost`. Weights that are still shared stay as they are."""
-    shared, runner = shared_weights(structure), fitting.runner
-    layers = [x for x in structure.layers.values() if x.affine]
-    layers = [x for x in layers if x.key not in shared or x.weight_name(student) in student.origin]
-    sizes = [weight.size for layer in layers if (weight := student.constant(layer.weight_name(student)))]
+    shared, runner, net = shared_weights(structure), fitting.runner, student.net
+    used = {name for node in net.upstream(net.outputs) for name in node.outputs}
+    layers = [x for x in student.layers.values() if x.affine and x.output in used]
+    layers = [x for x in layers if x.key not in shared or x.weight_name(net) in net.origin]
+    sizes = [weight.size for layer in layers if (weight := net.constant(layer.weight_name(net)))]
     plan = _schedule(work, runner, 4 * cost, Effort.update(sizes))
     if plan.steps < SETTINGS.least_steps or not layers:
-        return student
+        return net
     loss = fitting.loss.including(find_hints(structure, fitting.loss.task), structure, runner, fitting.samples)
-    return _train(replace(fitting, loss=loss), structure.net, student, layers, checks, plan)
+    loss = replace(loss, terms={name: term for name, term in loss.terms.items() if name not in student.changed})
+    return _train(replace(fitting, loss=loss), structure.net, net, layers, checks, plan)
 
 
 def _schedule(work: float, runner: Runner, each: float, update: float) -> Schedule:
@@ -66,7 +69,7 @@ def _train(
     """The state of least held-out loss, which may be the `student` as it came. It must gain on each of the `checks`."""
 
     def held_out(net: Net) -> Array:
-        return np.array([fitting.loss.total(zip(check, check.run(net))) / sum(check.sizes) for check in checks])
+        return np.array([fitting.loss.mean(check, net) for check in checks])
 
     start = held_out(student)
     if not (np.isfinite(start) & (start > 0)).all():

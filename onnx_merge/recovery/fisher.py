@@ -41,11 +41,12 @@ class Fisher:
     rows: list[Lazy] = field(default_factory=list)
     importance: list[Array] = field(default_factory=list)  # ‖g‖ of every row, as a share of its batch's mean
 
-    def root(self, units: int) -> Array:
+    def _root(self, units: int, kept: Array | None) -> Array:
         """`R` `[out, out]`, such that `‖Rδ‖²` is the loss of a change `δ`; of a wide layer, its diagonal."""
         if not self.rows:
             return np.zeros(units)
         g = np.concatenate([part.read() for part in self.rows])
+        g = g if kept is None else g.compress(kept, 1)
         scale = float(np.abs(g).max()) or 1.0
         g = g / np.float32(scale)
         energy = np.einsum("ij,ij->j", g, g)
@@ -55,9 +56,9 @@ class Fisher:
             return np.sqrt((1 - floor) * energy + diagonal, dtype=float) * scale
         return solve.cholesky((1 - floor) * solve.product(g, g) + np.diag(diagonal)).T * scale
 
-    def weigh(self, table: Array) -> Array:
-        """`table` `[out, ...]` transformed so that its squared norm is its effect on the loss."""
-        root, flat = self.root(len(table)), table.reshape(len(table), -1)
+    def weigh(self, table: Array, kept: Array | None = None) -> Array:
+        """`table` `[out, ...]` transformed so that its squared norm is its effect on the loss. It has the `kept` units."""
+        root, flat = self._root(len(table), kept), table.reshape(len(table), -1)
         return (root[:, None] * flat if root.ndim == 1 else root @ flat).reshape(table.shape)
 
 

@@ -4,7 +4,6 @@ For each part it is the weighted squared error as a share of the variation. For 
 Kullback-Leibler divergence of tempered probabilities instead, scaled to the same curvature.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -105,10 +104,10 @@ class Loss:
             g = t.Add(g, t.Mul(t.Sub(p, q), term.divergence / term.temperature))
         return t.reshaped(t.Mul(g, f"{name}/weight"), *t.shape[name])
 
-    def total(self, pairs: Iterable[tuple[Values, Values]]) -> float:
-        """Over batches of the original's values and the student's, without the hints."""
+    def mean(self, reference: Reference, net: Net) -> float:
+        """Of one sample, without the inner values."""
         total = 0.0
-        for old, new in pairs:
+        for old, new in zip(reference, reference.run(net)):
             for term in (term for term in self.terms.values() if term.part in self.task.parts):
                 y, estimate = read(term.part, old), read(term.part, new)
                 cells = term.squared * np.square(y - estimate, dtype=float)
@@ -118,7 +117,7 @@ class Loss:
                     )
                 broken = np.isfinite(old[term.part.name]) > np.isfinite(new[term.part.name])
                 total += np.inf if broken.any() else float((cells * self.task.weights(term.part, old)).sum())
-        return total
+        return total / sum(reference.sizes)
 
 
 def find_gaps(structure: Structure, runner: Runner, task: Task) -> dict[str, Node]:

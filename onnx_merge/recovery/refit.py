@@ -1,15 +1,16 @@
 """Refits each layer of a narrowed net, in order, by ridge regression onto the original's values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from ..arrays import Array
 from ..graph.cost import shared_weights
-from ..graph.groups import Structure
 from ..graph.layers import Layer, WeightOverflow
-from ..graph.surgery import Narrowed
+from ..graph.net import Net
+from ..graph.surgery import Student
 from ..graph.surroundings import Surroundings
 from ..methods import windows
 from ..methods.regress import Design, Ridge, fit_rectified
@@ -17,50 +18,53 @@ from ..progress import track
 from ..runtime.rows import Sampler, input_rows, joined
 from ..runtime.stages import Stages
 from ..settings import SETTINGS
+from .study import Study
 
 
-def refit(
-    structure: Structure,
-    teacher: Stages,
-    live: Array,
-    student: Narrowed,
-    importance: Mapping[Layer, Sequence[Array]],
-    ridge: float,
-    rng: np.random.Generator,
-) -> None:
+def refit(study: Study, live: Array, student: Student, ridge: float) -> None:
     """`live` marks the teacher's units that matter. Each layer also makes up for the drift of those before it."""
+    structure, teacher, rng = study.structure, study.teacher(), study.fitting.rng("refit")
     around, shared = Surroundings(structure), shared_weights(structure)
     cut = {layer for group in structure.groups if (live != student.alive)[group.units].any() for layer in group.columns}
+    drifting = around.downstream({*student.sources, *(layer.output for layer in (*cut, *student.splits))})
     # Where a few tokens of each sample carry most of the weight, that is too little to fit drift alone.
-    drifting = {layer for layer in around.downstream(cut) if not importance.get(layer)}
-    layers = [
-        x for x in structure.layers.values() if x.affine and (x in cut or (x in drifting and x.key not in shared))
-    ]
+    wanted = {*cut, *student.splits, *(x for x in drifting if x.key not in shared and not study.fishers[x].importance)}
+    layers = [x for x in structure.layers.values() if x.affine and x in wanted and x.output not in student.changed]
     goals = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
     stages = Stages(teacher.engine, student.net, teacher.batches, goals, teacher.store)
     for layer in track("Refitting layers", layers):
-        rows, columns = structure.masks(layer, student.alive)
+        (rows, columns), importance = structure.masks(layer, student.alive), study.fishers[layer].importance
         width, spatial = int(columns.sum()) * layer.kernel.window.taps, bool(layer.kernel.window.size)
-        wanted = max(SETTINGS.least_rows * (1 + spatial), SETTINGS.rows_per_column * width // layer.kernel.parts)
-        weights = importance.get(layer, ())
-        sampler = Sampler(structure, layer, teacher.batches, wanted, width + 3 * int(rows.sum()), rng, weights)
+        count = max(SETTINGS.least_rows * (1 + spatial), SETTINGS.rows_per_column * width // layer.kernel.parts)
+        sampler = Sampler(structure, layer, teacher.batches, count, width + 3 * int(rows.sum()), rng, importance)
         x, y, skips = _gather(layer, around.skip_of(layer), rows, sampler, teacher, stages)
-        if layer in cut or width / layer.kernel.parts <= min(len(x), SETTINGS.refitted_columns):
-            table, bias = layer.read(student.net)
-            flat, bias = np.array(windows.flat(table), np.float32), bias.copy()
-            intercept = layer.bias_slot(student.net) is not None
-            for own, read in _blocks(layer, len(table), x):
-                rest = np.where(np.isin(np.arange(width), read), 0, flat[own])  # of a layer too wide to refit whole
-                target = y[:, own] - x @ rest.T if rest.any() else y[:, own]
-                inputs = x if len(read) == width else x.take(read, 1)
-                solver = Ridge(Design(inputs, sampler.weights, intercept, spatial or bool(weights), ridge))
-                if around.is_rectified(layer) and intercept and not rest.any():
-                    branch = None if skips is None else skips[:, own]
-                    flat[own, read], bias[own] = fit_rectified(solver, target, branch, flat[own, read])
-                else:
-                    flat[own, read], bias[own] = solver.solve(target, flat[own, read])
-            with suppress(WeightOverflow):  # then the layer keeps its weights
-                layer.write(student.net, windows.unflat(flat, table.shape[2]), bias)
+        design = partial(Design, weights=sampler.weights, spatial=spatial or bool(importance), floor=ridge)
+        fit = partial(_fit, student.net, design, around.is_rectified(layer), skips)
+        if split := student.splits.get(layer):
+            if layer in cut:
+                fit(layer, x.copy(), y.copy())
+            fit(*split(x, sampler.weights), y)
+        elif layer in cut or width / layer.kernel.parts <= min(len(x), SETTINGS.refitted_columns):
+            fit(layer, x, y)
+
+
+def _fit(
+    net: Net, design: Callable[..., Design], rectified: bool, skips: Array | None, layer: Layer, x: Array, y: Array
+) -> None:
+    (table, bias), intercept = layer.read(net), layer.bias_slot(net) is not None
+    flat, bias = np.array(windows.flat(table), np.float32), bias.copy()
+    for own, read in _blocks(layer, len(table), x):
+        rest = np.where(np.isin(np.arange(x.shape[1]), read), 0, flat[own])  # of a layer too wide to refit whole
+        target = y[:, own] - x @ rest.T if rest.any() else y[:, own]
+        solver = Ridge(design(x if len(read) == x.shape[1] else x.take(read, 1), intercept=intercept))
+        if rectified and intercept and not rest.any():
+            flat[own, read], bias[own] = fit_rectified(
+                solver, target, None if skips is None else skips[:, own], flat[own, read]
+            )
+        else:
+            flat[own, read], bias[own] = solver.solve(target, flat[own, read])
+    with suppress(WeightOverflow):  # then the layer keeps its weights
+        layer.write(net, windows.unflat(flat, table.shape[2]), bias)
 
 
 def _gather(

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..arrays import Array
 from ..data import folder
 from ..data.calibration import Calibration
 from ..graph.export import export
 from ..graph.groups import Structure
-from ..graph.surgery import Narrowed
+from ..graph.surgery import Student
 from ..graph.surroundings import Surroundings
 from ..io.load import Loaded
 from ..methods import windows
 from ..methods.cost import Cost
 from ..options import Options
-from ..planning.targets import Widths
+from ..planning.moves import Moves
+from ..planning.widths import Widths
 from ..quality import gate
 from ..quality.jury import Verdict
 from ..quality.task import Task
@@ -28,14 +28,12 @@ from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..runtime.stages import Stages
 from .document import Report
-from .model import GroupReport, Inputs, Size
+from .model import GroupReport, Inputs, MoveReport, Size
 
 
-def _size(costs: Mapping[str, Cost], widths: Array) -> Size:
-    return Size(*(round(costs[name](widths)) for name in ("params", "macs")))
-
-
-def start(loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], widths: Widths, options: Options) -> Report:
+def start(
+    loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], widths: Widths, moves: Moves, options: Options
+) -> Report:
     """All that is known before any lossy step."""
     full = costs["macs"].full
     shares = {name: cost.prices(full) * full / max(cost.whole, 1) for name, cost in costs.items()}
@@ -49,8 +47,10 @@ def start(loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], width
     ]  # fmt: skip
     report = Report(
         version("onnx-merge"), loaded.source.name if isinstance(loaded.source, Path) else None, _digest(loaded),
-        options.recorded(), options.seed, rows, structure.remarks, _size(costs, full), _size(costs, widths.reachable),
+        options.recorded(), options.seed, rows, structure.remarks,
+        Size(*(round(cost.whole) for cost in costs.values())), Size(*(round(moves.least(name)) for name in costs)),
     )  # fmt: skip
+    report.possible = [note for move in moves.moves for note in move.notes]
     report.before.bytes, report.data_files = loaded.bytes, folder.files(options.data)
     return report
 
@@ -89,25 +89,26 @@ def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration,
             report.estimated_drop = gate.estimated_drop(task, verdict.distance)[0]
 
 
-def add_result(report: Report, structure: Structure, macs: Cost, result: Narrowed, verified: Verified) -> None:
+def add_result(report: Report, structure: Structure, result: Student, verified: Verified) -> None:
     for row, group in zip(report.groups, structure.groups):
         row.kept = np.flatnonzero(result.alive[group.units]).tolist()
         row.width_after = len(row.kept)
         if result.clusters and group in result.clusters:
             row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
-    widths = np.array([row.width_after for row in report.groups], int)
-    report.after = Size(verified.parts.params, round(macs(widths)), verified.bytes, verified.latency_ms[1])
+    report.moves = [MoveReport(action.move, action.name, action.detail) for action in result.actions]
+    report.after = Size(verified.parts.params, round(result.macs), verified.bytes, verified.latency_ms[1])
     report.before.latency_ms, report.latency_ratio = verified.latency_ms[0], list(verified.latency_ratio)
 
 
-def add_layer_errors(report: Report, structure: Structure, runner: Runner, samples: Samples, result: Narrowed) -> None:
+def add_layer_errors(report: Report, structure: Structure, runner: Runner, samples: Samples, result: Student) -> None:
     """For each narrowed group, the relative error at the layer that reads it last, on one batch.
 
     It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
     """
-    pairs = zip(report.groups, structure.groups)
+    pairs, around = zip(report.groups, structure.groups), Surroundings(structure)
     last = {row.name: list(group.columns)[-1] for row, group in pairs if row.width_after < row.width - row.dead}
-    layers, around = sorted(set(last.values()), key=lambda layer: layer.key), Surroundings(structure)
+    last = {name: x for name, x in last.items() if result.changed.isdisjoint((x.output, around.sum_of(x)))}
+    layers = sorted(set(last.values()), key=lambda layer: layer.key)
     names = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
     batches = runner.batches(samples, min(64, runner.backward_size))[:1]
     (old,), (new,) = (

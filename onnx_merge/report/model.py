@@ -35,6 +35,13 @@ class GroupReport:
 
 
 @dataclass
+class MoveReport:
+    move: str
+    name: str
+    detail: str
+
+
+@dataclass
 class Inputs:
     source: str  # real, synthetic or mixed
     real: int
@@ -78,6 +85,8 @@ class Record:
     variety: float | None = None
     objection: str | None = None
     output_errors: dict[str, float] = field(default_factory=dict)
+    moves: list[MoveReport] = field(default_factory=list)
+    possible: list[str] = field(default_factory=list)
     curve: list[Point] = field(default_factory=list)
     seconds: float = 0.0
 

@@ -49,5 +49,7 @@ def summary(report: Record) -> str:
     )
     if rows:
         console.print(_table(headers, rows, {0, 1, 6}), "")
+    if report.moves:
+        console.print(_table(["Move", "Where", ""], [[m.move, m.name, m.detail] for m in report.moves], {0, 1, 2}), "")
     console.print(_table(["", "Before", "After" if done else "Smallest reachable", ""], sizes, {0}), "")
     return "\n".join([line.rstrip() for line in text.getvalue().splitlines()] + findings(report)).strip("\n")

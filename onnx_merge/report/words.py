@@ -45,6 +45,8 @@ def measures(report: Record) -> list[Measure]:
 def findings(report: Record) -> list[str]:
     """The task, the error, the inputs that it was measured on, and any remarks."""
     lines = []
+    if report.possible and not report.after:
+        lines.append(f"Other moves: {'; '.join(report.possible)}.")
     if report.task:
         lines.append(f"Task: {report.task}{'' if report.options['task'] else ' (--task sets another)'}.")
     if report.error is not None and report.inputs:

@@ -12,7 +12,7 @@ from ...graph import growth
 from ...graph.groups import Group, Structure
 from ...graph.layers import Layer, WeightOverflow
 from ...graph.net import Net
-from ...graph.surgery import Narrowed, narrow
+from ...graph.surgery import Student, narrow
 from ...progress import track
 from ...runtime.runner import Runner
 from .facts import Facts
@@ -20,7 +20,7 @@ from .facts import Facts
 
 def reduce(
     structure: Structure, runner: Runner, net: Net, whole: Collection[Group]
-) -> tuple[Narrowed, dict[Group, str]]:
+) -> tuple[Student, dict[Group, str]]:
     """The net at full width, with each deleted unit's effect folded into its consumers.
 
     Also returns the groups that stay whole because the model would grow.
@@ -35,7 +35,7 @@ def reduce(
             continue
         cut = [group for group in structure.groups if not alive[group.units].all()]
         if not cut or not growth.excess(structure, narrow(result, structure, alive)):
-            return Narrowed(result, alive), notes
+            return Student(result, alive), notes
         shared = growth.sharing(structure)
         causes = {group: growth.COPIED for group in cut if group in shared}
         widened = [group for group in cut if growth.is_widened(structure, group)]

@@ -1,56 +1,64 @@
 """The paper's methods (M-av, M-logit) and its baselines, group by group from the input, with no refit added."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from ...arrays import Array, generator
 from ...graph.groups import Group, Structure
 from ...graph.layers import Layer
-from ...graph.surgery import Narrowed
+from ...graph.net import Net
+from ...graph.surgery import Student, narrow
 from ...graph.surroundings import Surroundings
 from ...methods import merge, obs, windows
-from ...methods.allocate import Offer
+from ...methods.allocate import equal_ratios
+from ...methods.cost import Cost, Offer
 from ...options import Options
 from ...progress import track
+from ...recovery.study import Study
 from ...runtime.rows import Sampler, input_rows, joined
 from ...runtime.runner import Runner
 from ...runtime.samples import Samples
 from ...runtime.stages import Stages
 from ...settings import SETTINGS
+from ..move import Move
+from ..scaling import Change
 
 
-@dataclass
-class Paper:
-    structure: Structure
-    start: Narrowed  # with all its units still
-    offers: Sequence[Offer]
-    runner: Runner
-    samples: Samples
-    options: Options
+class Paper(Move):
+    name = "narrow"
 
-    def apply(self, sizes: Array) -> Narrowed:
-        groups, alive = self.structure.groups, self.start.alive
-        widths = {group: int(width) for group, width in zip(groups, sizes) if width < alive[group.units].sum()}
-        return self._merge(widths) if self.options.method.startswith("m-") else self._prune(widths)
+    def __init__(self, structure: Structure, widths: Sequence[Array], cost: Cost, options: Options) -> None:
+        self._structure, self._options, self.offers = structure, options, [Offer(allowed) for allowed in widths]
+        equal_ratios(self.offers, cost)
 
-    def _prune(self, widths: dict[Group, int]) -> Narrowed:
-        """The l1, l2 and random baselines. A norm leaves out the inputs that have been deleted already."""
-        net, alive, rng = self.start.net, self.start.alive.copy(), generator(self.options.seed, "baseline")
-        for group, width in widths.items():
-            live = alive[group.units]
-            tables = [x.read(net)[0][at[live]][:, :, self.structure.masks(x, alive)[1]] for x, at in group.rows.items()]
-            order = merge.norm_order(_side_by_side(tables), self.options.method, rng)
-            group.keep_only(alive, group.units[live][obs.first_of_each(order, width, group.parts[live])])
-        return Narrowed(net, alive).cut(self.structure)
+    def predict(self, study: Study) -> list[Change]:
+        self._fitting = study.fitting
+        return []
 
-    def _merge(self, widths: dict[Group, int]) -> Narrowed:
+    def apply(self, student: Student, sizes: Array) -> None:
         """Each cluster's representative takes the place of its strongest member, and keeps that member's PRelu slope
         or depthwise kernel. The net stays at full width until the end, with zeros where the others were read."""
-        merger = _Merger(self.structure, self.start, self.runner, self.samples, self.options)
-        clusters = {group: merger.narrow(group, widths[group]) for group in track("Merging", list(widths))}
-        return Narrowed(merger.net, merger.alive, clusters).cut(self.structure)
+        pairs = zip(self._structure.groups, sizes.tolist())
+        widths = {group: width for group, width in pairs if width < student.alive[group.units].sum()}
+        if self._options.method.startswith("m-"):
+            student.net = student.net.copy()
+            merger = _Merger(self._structure, student, self._fitting.runner, self._fitting.samples, self._options)
+            student.clusters = {group: merger.narrow(group, widths[group]) for group in track("Merging", list(widths))}
+        else:
+            self._prune(student.net, student.alive, widths)
+        student.net = narrow(student.net, self._structure, student.alive)
+
+    def _prune(self, net: Net, alive: Array, widths: dict[Group, int]) -> None:
+        """The l1, l2 and random baselines. A norm leaves out the inputs that have been deleted already."""
+        rng = generator(self._options.seed, "baseline")
+        for group, width in widths.items():
+            live = alive[group.units]
+            tables = [
+                x.read(net)[0][at[live]][:, :, self._structure.masks(x, alive)[1]] for x, at in group.rows.items()
+            ]
+            order = merge.norm_order(_side_by_side(tables), self._options.method, rng)
+            group.keep_only(alive, group.units[live][obs.first_of_each(order, width, group.parts[live])])
 
 
 def _side_by_side(arrays: list[Array]) -> Array:
@@ -58,8 +66,8 @@ def _side_by_side(arrays: list[Array]) -> Array:
 
 
 class _Merger:
-    def __init__(self, structure: Structure, start: Narrowed, runner: Runner, samples: Samples, options: Options):
-        self.structure, self.net, self.alive, self.options = structure, start.net.copy(), start.alive.copy(), options
+    def __init__(self, structure: Structure, start: Student, runner: Runner, samples: Samples, options: Options):
+        self.structure, self.net, self.alive, self.options = structure, start.net, start.alive, options
         goals = [layer.output for layer in structure.layers.values()]
         self.stages = Stages(runner.engine, self.net, runner.batches(samples, trim=True), goals)
 

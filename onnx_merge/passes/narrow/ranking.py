@@ -1,23 +1,24 @@
 """Ranks the units of each group on the original net, and predicts the loss at each width."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from ...arrays import Array, Lazy, Store
+from ...arrays import Array, Store
 from ...graph.groups import Group, Structure
 from ...graph.layers import Layer
 from ...methods import obs, solve, windows
+from ...methods.cost import Offer
 from ...methods.regress import Design
 from ...progress import track
 from ...recovery.fisher import Fisher
-from ...recovery.loss import Fitting
+from ...recovery.study import Study
 from ...runtime.rows import Sampler, input_rows, joined
-from ...runtime.samples import Batch
 from ...runtime.stages import Stages
 from ...settings import SETTINGS
-from ..scaling import Change, scales
+from ..scaling import Change, linear_effect
 
 
 @dataclass
@@ -46,7 +47,7 @@ class _Consumer:
         return obs.View(weights, self.inverse[np.ix_(variables, variables)])
 
     def change(self, table: Array, removed: Array) -> tuple[Array, Array]:
-        """What removing some variables and refitting does to the layer's flat weights, and to its bias."""
+        """What removing some variables and refitting does to the layer's flat weights, and to their mean output."""
         flat = windows.flat(table[:, self.live])
         fold = solve.solve(self.inverse[np.ix_(removed, removed)], self.inverse[removed]).astype(np.float32)
         if self.sites is None:
@@ -56,50 +57,40 @@ class _Consumer:
             change[:, self.sites.T] = flat[:, self.sites[removed].T] @ fold
         full = np.zeros((len(table), table.shape[2], table.shape[1]), np.float32)
         full[:, :, self.live] = change.reshape(*full.shape[:2], -1)
-        return full.reshape(len(table), -1), -change @ self.mean
+        return full.reshape(len(table), -1), change @ self.mean
 
 
 def rank_units(
-    structure: Structure,
-    teacher: Stages,
-    alive: Array,
-    widths: Mapping[Group, Array],
-    fishers: Mapping[Layer, Fisher],
-    fitting: Fitting,
-) -> dict[Group, obs.Ranking]:
-    """Over each group's live units. Where there are several `widths`, the losses can be compared between groups."""
-    # The scaling is measured on samples that the ranking has not seen, so that an overfitted ranking pays for it.
-    unseen = min(fitting.probes / len(fitting.samples), 0.5) * any(len(w) > 1 for w in widths.values())
-    batches = teacher.batches[: max(1, int(len(teacher.batches) * (1 - unseen)))]
+    study: Study, alive: Array, offers: Mapping[Group, Offer]
+) -> tuple[dict[Group, obs.Ranking], list[Change]]:
+    """Over each group's live units. Fills in the offers' losses, and gives the change that halving each group makes."""
+    structure, teacher = study.structure, study.teacher(unseen=any(len(offer.sizes) > 1 for offer in offers.values()))
     consumers: dict[Layer, _Consumer] = {}
     rankings: dict[Group, obs.Ranking] = {}
-    halvings: dict[Group, Change] = {}
-    store, rng = Store(), fitting.rng("ranking")
-    for layer in track("Ranking units", [x for x in structure.layers.values() if any(x in g.columns for g in widths)]):
-        consumers[layer] = _study(structure, teacher, batches, layer, alive, fishers[layer], rng)
-        for group in [g for g in widths if g not in rankings and consumers.keys() >= g.columns.keys()]:
-            live, free = alive[group.units], len(widths[group]) > 1
+    halvings, store, rng = [], Store(), study.fitting.rng("ranking")
+    for layer in track("Ranking units", [x for x in structure.layers.values() if any(x in g.columns for g in offers)]):
+        consumers[layer] = _study(structure, teacher, layer, alive, study.fishers[layer], rng)
+        for group in [g for g in offers if g not in rankings and consumers.keys() >= g.columns.keys()]:
+            live, offer = alive[group.units], offers[group]
             variables = {c: consumers[c].variables(at[live], c.kernel.window.taps) for c, at in group.columns.items()}
-            views = [consumers[c].view(at) for c, at in variables.items()]
-            ranking = rankings[group] = obs.rank(views, count := int(live.sum()), 0 if free else int(widths[group][0]))
-            if free:
-                edits: dict[Layer, tuple[Lazy, Array]] = {}
+            views, count = [consumers[c].view(at) for c, at in variables.items()], int(live.sum())
+            ranking = rankings[group] = obs.rank(views, count, int(offer.sizes[0]) * (len(offer.sizes) == 1))
+            if len(offer.sizes) > 1:
+                edits = {}
                 for c, at in variables.items():
                     removed = at.reshape(count, -1)[ranking.order[count // 2 :]].ravel()
-                    weights, bias = consumers[c].change(c.read(teacher.net)[0], removed)
-                    edits[c] = store.keep(weights), bias
-                halvings[group] = Change(ranking.loss[count // 2], group.kind, edits)
-        waiting = {c for group in widths if group not in rankings for c in group.columns}
+                    weights, mean = consumers[c].change(c.read(study.net)[0], removed)
+                    edits[c] = partial(linear_effect, store.keep(weights), mean)
+                offer.loss = ranking.loss[offer.sizes]
+                halvings.append(Change(offer, ranking.loss[count // 2], group.kind, edits))
+        waiting = {c for group in offers if group not in rankings for c in group.columns}
         consumers = {c: known for c, known in consumers.items() if c in waiting}
-    for group, scale in zip(halvings, scales(fitting, teacher.net, list(structure.layers), list(halvings.values()))):
-        rankings[group].loss *= scale
-    return rankings
+    return rankings, halvings
 
 
 def _study(
     structure: Structure,
     teacher: Stages,
-    batches: Sequence[Batch],
     layer: Layer,
     alive: Array,
     fisher: Fisher,
@@ -111,7 +102,7 @@ def _study(
     places = _sites(structure, layer, live) if columns > SETTINGS.ranked_columns else None
     wanted = max(SETTINGS.least_rows, SETTINGS.rows_per_column * columns) // 2
     wanted = wanted if places is None else max(1000, 40 * len(places) // places.shape[1])
-    sampler, parts = Sampler(structure, layer, batches, wanted, columns, rng, fisher.importance), []
+    sampler, parts = Sampler(structure, layer, teacher.batches, wanted, columns, rng, fisher.importance), []
     for values in teacher.fetch([layer.input, layer.output], sampler.count):
         x = values[layer.input] if live.all() else values[layer.input].compress(live, layer.kernel.in_axis)
         parts.append(input_rows(layer, x, values[layer.output].shape, sampler.choose(values)))

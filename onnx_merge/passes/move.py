@@ -1,0 +1,24 @@
+"""What the planner asks of a move."""
+
+from collections.abc import Sequence
+
+from ..arrays import Array
+from ..graph.surgery import Student
+from ..methods.cost import Offer
+from ..recovery.study import Study
+from .scaling import Change
+
+
+class Move:
+    name: str  # as --moves takes it
+    offers: list[Offer]  # with their sizes and costs; `predict` fills in their losses
+    notes: Sequence[str] = ()  # what it can do here, or why it cannot
+    late = False  # whether it comes after the refit, which pairs the student's rows with the teacher's
+
+    def predict(self, study: Study) -> list[Change]:
+        """Returns trial changes, whose measured effect makes the losses comparable with those of other moves."""
+        raise NotImplementedError
+
+    def apply(self, student: Student, sizes: Array) -> None:
+        """With one size from each offer."""
+        raise NotImplementedError
