@@ -6,10 +6,12 @@ python benchmarks/composes.py [CASE_FOLDER ...]
 import tempfile
 from pathlib import Path
 
+from common import cases, header, row  # switches telemetry off, so it comes before onnxsim
+
+# isort: split
 import onnx
 import onnxsim
 import onnxslim
-from common import cases, header, row
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from onnx_merge import compress

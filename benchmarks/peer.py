@@ -2,16 +2,18 @@
 
     python benchmarks/peer.py [CASE_FOLDER ...]
 
-onnxsim prunes to the retention, and `auto` then gets the fewest multiply-accumulates that it left as a budget.
+onnxsim prunes to the retention, and `auto`, at quick effort, gets the fewest multiply-accumulates that it left.
 """
 
 from collections.abc import Iterator
 from time import perf_counter
 
+from common import Case, cases, header, row  # switches telemetry off, so it comes before onnxsim
+
+# isort: split
 import numpy as np
 import onnx
 import onnxsim
-from common import Case, cases, header, row
 
 from onnx_merge import compress, inspect
 
@@ -22,9 +24,8 @@ def pruned(case: Case) -> Iterator[tuple[str, onnx.ModelProto, float]]:
     """Both of onnxsim's rankings, with their seconds. Its pruning misses a MatMul that was fused into a Gemm."""
     for ranking in ("l2", "Wanda"):
         start, data = perf_counter(), dict(np.load(case.calibration))
-        simple = onnxsim.simplify(onnx.load(case.model), skipped_optimizers=["fuse_matmul_add_bias_into_gemm_batched"])[
-            0
-        ]
+        skipped = ["fuse_matmul_add_bias_into_gemm_batched"]
+        simple, _ = onnxsim.simplify(onnx.load(case.model), skipped_optimizers=skipped)
         count = len(next(iter(data.values())))
         feeds = [{name: x[at : at + 256] for name, x in data.items()} for at in range(0, count, 256)]
         if ranking == "l2":
@@ -42,6 +43,6 @@ for case in cases():
         least = min(least, share := inspect(model).before.macs / full)
         row(name, original, f"onnxsim, {ranking}", f"{share:.3f}", case.score(model), f"{seconds:.1f}")
         name = original = ""
-    result = compress(case.model, macs=least, data=case.calibration, max_error=float("inf"))
+    result = compress(case.model, macs=least, data=case.calibration, effort="quick", max_error=float("inf"))
     report = result.report
-    row("", "", "`auto`", f"{report.after.macs / full:.3f}", case.score(result.model), f"{report.seconds:.1f}")
+    row("", "", "`auto`, quick", f"{report.after.macs / full:.3f}", case.score(result.model), f"{report.seconds:.1f}")

@@ -19,6 +19,7 @@ MODES: dict[str, dict[str, Any]] = {  # `data` stands for the case's
     "lossless": {},
     "`--sparsity 0.5`": {"sparsity": 0.5, "max_error": float("inf")},
     "`auto`": LOSSY | {"data": True},
+    "`auto`, `--effort quick`": LOSSY | {"data": True, "effort": "quick"},
     "`auto`, no data": LOSSY,
     "`auto`, `--macs 0.3`": {"macs": 0.3, "max_error": float("inf"), "data": True},
     "`auto`, `--max-error 0.1`": {"max_error": 0.1, "data": True},
