@@ -1,4 +1,4 @@
-"""Make a trained ONNX model smaller and faster: no framework, no labels, no training run."""
+"""Make a trained ONNX model smaller and faster: no labels and no framework."""
 
 import os
 import sys
