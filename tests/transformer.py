@@ -1,7 +1,17 @@
-"""One transformer block, in the forms that exporters write. Width 16, four heads of 4, 24 feed-forward neurons."""
+"""Transformers in the forms that exporters write. Width 16, four heads of 4, 24 feed-forward neurons."""
+
+import re
 
 import numpy as np
 from helpers import build, normal
+from onnx import helper
+
+from onnx_merge.graph.groups import Structure
+from onnx_merge.graph.inputs import describe
+from onnx_merge.graph.net import Net
+from onnx_merge.io.load import load
+from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.probe import observe
 
 SCORES = "s = MatMul(qh, kh) c = Div(s, two) m = Add(c, bias) p = Softmax<axis=-1>(m) o = MatMul(p, vh)"
 MERGE = "ot = Transpose<perm=[0,2,1,3]>(o) context = Reshape(ot, merged)"
@@ -82,3 +92,73 @@ def sentences(count, length=10, seed=0):
     rng = np.random.default_rng(seed)
     mask = (np.arange(length) < rng.integers(3, length + 1, (count, 1))).astype(np.int64)
     return {"input_ids": rng.integers(1, 50, (count, length)) * mask, "attention_mask": mask}
+
+
+def _attention(form):
+    turned = f"{SEPARATE} {APART} {TURN}"
+    plain = "s = MatMul(qh, kh) p = Softmax<axis=3>(s) o = MatMul(p, vh)"
+    return {
+        "literal": f"{turned} {plain} {MERGE}".replace("apart", "nine").replace("merged", "back9"),
+        "computed": f"""{SEPARATE} all = Shape(e) lead = Gather(all, both) shape = Concat<axis=0>(lead, last, size)
+            qs = Reshape(q, shape) ks = Reshape(k, shape) vs = Reshape(v, shape) {TURN} {plain}
+            {MERGE.replace("merged", "all")}""",
+        "packed": f"all = MatMul(e, packed) q, k, v = Split<axis=2>(all, each) {APART} {TURN} {plain} {MERGE}",
+        "masked": f"{turned} {SCORES} {MERGE}",
+        "sequence_first": """r = Transpose<perm=[1,0,2]>(e) q = MatMul(r, wq) k = MatMul(r, wk) v = MatMul(r, wv)
+            qs = Reshape(q, stacked) ks = Reshape(k, stacked) vs = Reshape(v, stacked) qh = Transpose<perm=[1,0,2]>(qs)
+            kh = Transpose<perm=[1,2,0]>(ks) vh = Transpose<perm=[1,0,2]>(vs) s = MatMul(qh, kh) p = Softmax<axis=2>(s)
+            o = MatMul(p, vh) ot = Transpose<perm=[1,0,2]>(o) of = Reshape(ot, unstacked)
+            context = Transpose<perm=[1,0,2]>(of)""",
+        "standard": f"{SEPARATE} context = Attention<q_num_heads=4, kv_num_heads=4>(q, k, v)",
+        "causal": ATTENTION["standard"],
+        "multihead": f"{SEPARATE} context = com.microsoft.MultiHeadAttention<num_heads=4>(q, k, v)",
+        "fused": "context = com.microsoft.Attention<num_heads=4>(e, packed, bpacked)",
+    }[form]
+
+
+ENDINGS = {
+    "first": "z = Gather<axis=1>(e, i0)",
+    "last": "z = Gather<axis=1>(e, minus)",
+    "two": "a = Gather<axis=1>(e, i0) b = Gather<axis=1>(e, i1) z = Add(a, b)",
+    "sliced": "a = Gather<axis=1>(e, i0) b = Slice(e, second, third, second) c = Squeeze(b, second) z = Add(a, c)",
+    "mean": "z = ReduceMean<keepdims=0>(e, second)",
+    "patches": "a = Slice(e, second, end, second) z = ReduceMean<keepdims=0>(a, second)",
+    "counted": "a = Shape(e) b = Gather(a, i1) c = Cast<to=1>(b) d = ReduceSum<keepdims=0>(e, second) z = Div(d, c)",
+    "scaled": "a = Shape(e) b = Gather(a, i1) c = Cast<to=1>(b) d = Gather<axis=1>(e, i0) z = Div(d, c)",
+    "all": "z = Identity(e)",
+}
+
+
+def encoder(attention="computed", feed_forward="erf", ending="first", dtype=np.float32, depth=3):
+    """A class token and the tokens of `x` pass through pre-norm blocks. The literal form takes 8 tokens only."""
+    constants = CONSTANTS | {"nine": [-1, 9, 4, 4], "back9": [-1, 9, 16], "both": [0, 1], "each": [16] * 3}
+    constants |= {"stacked": [0, -1, 4], "unstacked": [0, -1, 16], "second": [1], "minus": np.int64(-1)}
+    constants |= {"end": [2**63 - 1], "token": (1, 1, 16), "ones": [1, 1], "head": (16, 5)}
+    body = """dims = Shape(x) batch = Gather(dims, none) wide = Concat<axis=0>(batch, ones) cls = Expand(token, wide)
+        x0 = Concat<axis=1>(cls, x) """
+    if attention == "masked":
+        body += "level = Gather<axis=2>(x0, none) pairs2 = Transpose<perm=[0,2,1]>(level) square = Mul(level, pairs2) "
+        body += "bias = Unsqueeze(square, second) "
+    layer = f"""e = LayerNormalization(IN, scale) {_attention(attention)} out = MatMul(context, wo) sum = Add(out, IN)
+        n = LayerNormalization(sum, scale) {FEED_FORWARD[feed_forward]}
+        OUT = Add(z, sum) """
+    for at in range(depth):
+        own = {*re.findall(r"(\w+)(?=(?:, \w+)* = )", layer), "wq", "wk", "wv", "wo", "w1", "w2", "b1", "packed"}
+        names = {name: f"{name}_{at}" for name in own} | {"IN": f"x{at}", "OUT": f"x{at + 1}"}
+        constants |= {new: constants[name] for name, new in names.items() if name in constants}
+        body += re.sub(r"\w+", lambda word, names=names: names.get(word[0], word[0]), layer)
+    body += f"e = LayerNormalization(x{depth}, scale) {ENDINGS[ending]} y = MatMul(z, head)"
+    used = {name: value for name, value in constants.items() if name in re.findall(r"\w+", body)}
+    kind, tokens = "float16" if dtype == np.float16 else "float", 8 if attention == "literal" else "T"
+    signature = f"({kind}[N,{tokens},16] x) => ({kind}[N,{'?,' * (ending == 'all')}5] y)"
+    return build(signature, body, opset=23, ir=11, dtype=dtype, **used)
+
+
+def traced(source, tokens=8):
+    """The structure of an encoder, or of a net made from one."""
+    net = source if isinstance(source, Net) else load(source).net
+    inputs = describe(net.inputs, {}, {})
+    feed = {
+        "x": normal(1, tokens, 16).astype(helper.tensor_dtype_to_np_dtype(net.inputs[0].type.tensor_type.elem_type))
+    }
+    return Structure(net, observe(Engine(), net, inputs, feed)[0])

@@ -161,6 +161,12 @@ class Net:
         self._taken.add(name)
         return name
 
+    def fresh_stem(self, stem: str) -> str:
+        """A prefix that no name has, for a builder."""
+        while any(name.startswith(f"{stem}/") for name in self._taken):
+            stem += "_"
+        return stem
+
     def add_constant(self, replaces: str, value: Array | Lazy) -> str:
         name = self.fresh_name(f"{replaces}_merged")
         self.origin[name] = replaces
@@ -198,13 +204,26 @@ class Net:
 
     def add_after(self, key: int, value: Array) -> int:
         """Add a constant to a node's output, which keeps its name. Returns the key of the new Add."""
-        proto, added = self._edit(key), len(self.nodes)
-        output, proto.output[0] = proto.output[0], self.fresh_name(f"{proto.output[0]}_raw")
-        self._set(key, proto)
-        self._set(
-            added, helper.make_node("Add", [proto.output[0], self.add_constant(f"{output}_bias", value)], [output])
-        )
+        output, added = self.nodes[key].outputs[0], len(self.nodes)
+        inputs = [self.rename_output(key), self.add_constant(f"{output}_bias", value)]
+        self._set(added, helper.make_node("Add", inputs, [output]))
         return added
+
+    def rename_output(self, key: int) -> str:
+        """Free the name of a node's first output, for a node that the caller adds. Returns the new name."""
+        proto = self._edit(key)
+        del self.producer[proto.output[0]]
+        proto.output[0] = self.fresh_name(f"{proto.output[0]}_raw")
+        self._set(key, proto)
+        return proto.output[0]
+
+    def absorb(self, nodes: Iterable[onnx.NodeProto], constants: dict[str, Array]) -> None:
+        """Add those of a builder's nodes and constants that the net lacks."""
+        for proto in nodes:
+            if proto.output[0] not in self.producer:
+                self._set(len(self.nodes), proto)
+        self.stored |= {name: Lazy.of(value) for name, value in constants.items() if name not in self.stored}
+        self._taken |= {*self.producer, *constants}
 
     def _edit(self, key: int) -> onnx.NodeProto:
         return copy.deepcopy(self.nodes[key].proto)
