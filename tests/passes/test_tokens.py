@@ -1,0 +1,80 @@
+"""Merging tokens: where it is exact, what it costs, and what it refuses."""
+
+import numpy as np
+import pytest
+from helpers import assert_equivalent, build, normal, run
+from transformer import encoder, traced
+
+from onnx_merge.graph import cost
+from onnx_merge.graph.export import export
+from onnx_merge.graph.surgery import narrow
+from onnx_merge.passes.lossless.unread import drop_unread
+from onnx_merge.passes.tokens import find_encoder
+from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.gradient import Backward
+
+FORMS = ["literal", "computed", "packed", "sequence_first", "standard", "multihead", "fused"]
+CASES = [(form, "erf", "first") for form in FORMS]
+CASES += [("computed", "gemm", ending) for ending in ("two", "mean", "patches", "counted")]
+
+
+def prepared(model, tokens=8):
+    structure = traced(model, tokens)
+    if shorter := drop_unread(structure):
+        structure = traced(shorter[0], tokens)
+    return structure, find_encoder(structure)
+
+
+def twins(batch, tokens):
+    """Two kinds of token, in unequal numbers. Each has its like in both halves."""
+    return {"x": normal(batch, 2, 16)[:, (np.arange(tokens) < 4).astype(int)]}
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_exact_without_merges_and_for_identical_tokens(case):
+    tokens = 8 if case[0] == "literal" else 24
+    structure, found = prepared(model := encoder(*case), tokens)
+    same, changed = found.apply(structure.net, 0)
+    assert not changed
+    assert_equivalent(model, export(same).whole())
+    level = found.levels[len(found.levels) // 3]
+    net, changed = found.apply(structure.net, level)
+    assert_equivalent(model, merged := export(net).whole(), feed=twins(3, tokens))
+    after = traced(merged, tokens)
+    shapes = structure.seen.shape
+    assert {name for name, shape in after.seen.shape.items() if shapes.get(name, shape) != shape} <= changed
+    shares = found.shares(level)
+    left = sum(cost.node_macs(structure, node) * shares.get(key, 1) for key, node in structure.net.nodes.items())
+    assert cost.macs(after).whole == pytest.approx(left + found.added(level))
+    assert not Backward(Engine(), net, ["y"], ["x0"]).gaps(twins(2, tokens))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_any_size_and_batch_after_narrowing(dtype):
+    structure, found = prepared(encoder(dtype=dtype), 24)
+    alive = np.ones(structure.unit_count, bool)
+    alive[[group.units[0] for group in structure.groups if not group.frozen]] = False
+    merged = export(found.apply(narrow(structure.net, structure, alive), found.levels[-1])[0]).whole()
+    for tokens in (0, 1, 2, 3, 24, 41):
+        x = normal(3, tokens, 16).astype(dtype)
+        apart = np.concatenate([run(merged, {"x": sample[None]})[0] for sample in x])
+        assert np.isfinite(apart).all()
+        np.testing.assert_allclose(run(merged, {"x": x})[0], apart, atol=50 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"attention": "causal"}, "is causal"),
+        ({"attention": "masked"}, "a mask or a term for each position"),
+        ({"ending": "all"}, "has a value for each token"),
+        ({"ending": "last"}, "depends on their positions"),
+        ({"depth": 1}, "only one query"),
+    ],
+)
+def test_refusals(settings, reason):
+    assert reason in prepared(encoder(**settings))[1]
+
+
+def test_no_attention():
+    assert find_encoder(traced(build("(float[N,T,16] x) => (float[N,T,5] y)", "y = MatMul(x, w)", w=(16, 5)))) is None
