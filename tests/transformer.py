@@ -104,6 +104,8 @@ def _attention(form):
             {MERGE.replace("merged", "all")}""",
         "packed": f"all = MatMul(e, packed) q, k, v = Split<axis=2>(all, each) {APART} {TURN} {plain} {MERGE}",
         "masked": f"{turned} {SCORES} {MERGE}",
+        "unmasked": f"""all = Shape(e) count = Gather(all, second) square = Concat<axis=0>(count, count)
+            bias = Expand(one, square) {turned} {SCORES} {MERGE}""",
         "sequence_first": """r = Transpose<perm=[1,0,2]>(e) q = MatMul(r, wq) k = MatMul(r, wk) v = MatMul(r, wv)
             qs = Reshape(q, stacked) ks = Reshape(k, stacked) vs = Reshape(v, stacked) qh = Transpose<perm=[1,0,2]>(qs)
             kh = Transpose<perm=[1,2,0]>(ks) vh = Transpose<perm=[1,0,2]>(vs) s = MatMul(qh, kh) p = Softmax<axis=2>(s)

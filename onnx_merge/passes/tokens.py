@@ -10,20 +10,20 @@ from ..graph.cost import node_macs
 from ..graph.groups import Structure
 from ..graph.net import Net, Node
 from ..graph.ops import op_of
-from ..graph.tokens import matching
+from ..graph.tokens import attention, matching
 from ..graph.tokens.axes import FUSED_BIAS
 from ..graph.tokens.edit import Count, finish, length, part, retarget, vector
-from ..graph.tokens.flow import Flow, Joint, Refusal, Tokens, attentions
+from ..graph.tokens.flow import Flow, Joint, Refusal, Tokens
 
 LEAST_OPSET = 11  # for Range and GatherElements
 LEVELS, LEAST_SHARE = 22, 0.34  # the levels are evenly spaced in MACs, down to this share
-CURVE = 2  # the count of tokens falls along a parabola: fastest at first, so that enough are left at the end
+CURVE = 4  # the count of tokens falls as this power: fastest at first, so that enough are left at the end
 FLOOR = 0.06  # the share of the tokens that is always left
 
 
 def find_encoder(structure: Structure) -> "Encoder | str | None":
     """None for a net without attention, or else the reason why its tokens must stay."""
-    if not (blocks := attentions(structure.net)):
+    if not (blocks := attention.attentions(structure.net)):
         return None
     try:
         flow = Flow(structure.net, structure.seen, blocks)
@@ -93,6 +93,9 @@ class Encoder:
         for name, found in axes.items():
             wanted = {axis: lengths[stages[name]] if flow.alone(name, axis) else -1 for axis in found}
             retarget(b, net, seen, flow.net.nodes[flow.net.producer[name]], wanted)
+        for node, index, axis in flow.uniform:
+            if node.outputs[0] in axes:
+                net.rewire(node.key, index, part(b, net.nodes[node.key].inputs[index], axis, 0, 1))
         for node, tokens in flow.weighing:
             if size := sizes[tokens.stage]:
                 self._weigh(b, net, node, tokens, size)
@@ -137,7 +140,7 @@ class Encoder:
         flow, total = self._flow, 0
         for joint, before, after in zip(flow.joints, counts, counts[1:]):
             if after < before:
-                shape, keys = self._seen.shape[joint.values[0]], flow.keys(joint.attention)
+                shape, keys = self._seen.shape[joint.values[0]], attention.keys(flow.net, self._seen, joint.attention)
                 metric = self._seen.shape[keys[0]][keys[1][3]] if keys else shape[2]
                 each = matching.macs(before - flow.protected, before - after, metric, shape[2] * len(joint.values))
                 total += each * prod(shape[:2]) // flow.count
@@ -148,7 +151,7 @@ class Encoder:
 
     def _metric(self, b: Builder, joint: Joint) -> str:
         """The keys summed over heads; the tokens themselves where the graph does not show the heads."""
-        if (keys := self._flow.keys(joint.attention)) is None:
+        if (keys := attention.keys(self._flow.net, self._seen, joint.attention)) is None:
             return matching.to_float(b, _turned(b, joint.values[0], joint))
         name, (batch, heads, *rest) = keys
         order = [axis - (axis > heads) for axis in (batch, *rest)]

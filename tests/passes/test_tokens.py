@@ -13,7 +13,7 @@ from onnx_merge.passes.tokens import find_encoder
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
 
-FORMS = ["literal", "computed", "packed", "sequence_first", "standard", "multihead", "fused"]
+FORMS = ["literal", "computed", "packed", "unmasked", "sequence_first", "standard", "multihead", "fused"]
 CASES = [(form, "erf", "first") for form in FORMS]
 CASES += [("computed", "gemm", ending) for ending in ("two", "mean", "patches", "counted")]
 
@@ -78,3 +78,15 @@ def test_refusals(settings, reason):
 
 def test_no_attention():
     assert find_encoder(traced(build("(float[N,T,16] x) => (float[N,T,5] y)", "y = MatMul(x, w)", w=(16, 5)))) is None
+
+
+def test_a_layer_that_was_split_in_two():
+    structure, found = prepared(model := encoder(), 24)
+    net = structure.net.copy()
+    for name in ("u_0", "q_1"):
+        node = net.source(name)
+        identity = net.add_constant("identity", np.eye(16, dtype=np.float32))
+        net.rewire(node.key, 0, half := net.add_node("MatMul", [node.inputs[0], identity], name))
+    merged, changed = found.apply(net, found.levels[3])
+    assert_equivalent(model, export(merged).whole(), feed=twins(2, 24))
+    assert half in changed

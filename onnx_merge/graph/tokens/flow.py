@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from ..net import Net, Node
 from ..observed import Observed
+from ..ops import is_pointwise
 from ..ops.sizing import TO_THE_END
+from .attention import is_uniform, softmax_behind
 from .axes import FUSED_BIAS, REGROUPING, Place, integers, is_old_softmax, picked, regrouped, sources, stands_alone
 
 _POOLS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "GlobalAveragePool")
@@ -30,28 +32,6 @@ class Joint:
     attention: Node
 
 
-def is_product(node: Node) -> bool:
-    return node.op in ("MatMul", "FusedMatMul")
-
-
-def softmax_behind(net: Net, name: str) -> Node | None:
-    """The Softmax that a value copies; a Where may have zeroed its masked rows."""
-    node = net.source(name)
-    while node and node.op in ("Identity", "Cast", "Dropout", "Reshape", "Where"):
-        node = net.source(node.inputs[2 if node.op == "Where" else 0])
-    return node if node and node.op == "Softmax" else None
-
-
-def attentions(net: Net) -> list[Node]:
-    """The nodes that mix values by attention weights."""
-    return [
-        node
-        for node in net.nodes.values()
-        if "Attention" in node.op
-        or (is_product(node) and softmax_behind(net, node.inputs[0]) and not net.constant(node.inputs[1]))
-    ]
-
-
 class Flow:
     def __init__(self, net: Net, seen: Observed, blocks: list[Node]) -> None:
         self.net, self.seen, self._users, self._blocks = net, seen, net.users(), {node.key for node in blocks}
@@ -62,6 +42,7 @@ class Flow:
         self.tokens: dict[str, Tokens] = {}  # for the outputs of a joint, as their readers see them
         self.joints: list[Joint] = []
         self.weighing: list[tuple[Node, Tokens]] = []  # the attention ops and pools, and what they read
+        self.uniform: list[tuple[Node, int, int]] = []  # inputs, with an axis, that are alike for all tokens
         self.protected = 0  # leading tokens that are never merged
         if (joint := self._joint(blocks[0])) is None:
             raise Refusal(f"no residual connection follows {blocks[0]}")
@@ -150,8 +131,12 @@ class Flow:
                 mixed.add((index, place.axis - self.seen.rank(node.inputs[index])))
                 continue
             places.add(step[0])
-            for name in (node.inputs[i] for i, at in step[1].items() if i not in read or at not in read[i].places):
-                raise Refusal(f"{node} applies '{name}', a mask or a term for each position")
+            for other, at in step[1].items():
+                if other in read and at in read[other].places:
+                    continue
+                if not is_pointwise(node) or not is_uniform(self.net, self.seen, node.inputs[other]):
+                    raise Refusal(f"{node} applies '{node.inputs[other]}', a mask or a term for each position")
+                self.uniform.append((node, other, at.axis))
         if mixed and not (node.key in self._blocks and mixed == {(0, -1), (1, -2)}):
             ((_, back), *others), rank = mixed, self.seen.rank(node.inputs[0])
             kept = self._mixing(node, first, back + rank) if not others and list(read) == [0] else None
@@ -184,7 +169,8 @@ class Flow:
         if node.attrs.get("is_causal") or node.attrs.get("unidirectional"):
             raise Refusal(f"{node} is causal")
         packed = bool(node.domain) and node.op == "Attention"
-        if any(node.inputs[4 if node.op == "MultiHeadAttention" else 3 :]) or any(node.outputs[1:]):
+        idle = not node.domain and bool(node.input(3)) and is_uniform(self.net, self.seen, node.inputs[3])
+        if any(node.inputs[4 if idle or node.op == "MultiHeadAttention" else 3 :]) or any(node.outputs[1:]):
             raise Refusal(f"{node} has a mask, a bias or a cache")
         usual = all(tokens.places == {Place(self.seen.rank(node.inputs[i]) - 2)} for i, tokens in read.items())
         placed = any(value for name, value in node.attrs.items() if "rotary" in name or "window" in name)
@@ -192,21 +178,3 @@ class Flow:
             raise Refusal(f"{node} depends on the positions of tokens")
         self.weighing.append((node, read[0 if packed else 1]))
         return set(read[0].places if 0 in read else ())
-
-    def keys(self, attention: Node) -> tuple[str, list[int]] | None:
-        """The earliest form of a block's keys that has an axis of heads; and its batch, head, token and size axes."""
-        if not is_product(attention):
-            return (attention.inputs[1], [0, 1, 2, 3]) if self.seen.rank(attention.inputs[1]) == 4 else None
-        node = softmax_behind(self.net, attention.inputs[0])
-        while node and not is_product(node):
-            node = self.net.source(node.inputs[0]) if node.inputs else None
-        if node is None or self.seen.rank(node.inputs[1]) != 4 or self.seen.shape[node.outputs[0]][-1] != self.count:
-            return None
-        name, order = node.inputs[1], [0, 1, 2, 3] if node.attrs.get("transB") else [0, 1, 3, 2]
-        while (node := self.net.source(name)) and len(self.seen.shape.get(node.input(0), ())) == 4:
-            if node.op == "Transpose" and "perm" in node.attrs:
-                order = [node.attrs["perm"][axis] for axis in order]
-            elif node.op not in ("Mul", "Div") or max(self.seen.shape[node.inputs[1]], default=1) > 1:
-                break
-            name = node.inputs[0]
-        return name, order
