@@ -17,10 +17,11 @@ from .graph.groups import Structure
 from .graph.inputs import Input, describe
 from .graph.net import Net
 from .graph.observed import Observed
-from .graph.surgery import Student
+from .graph.surgery import Action, Student
 from .methods.cost import Cost
 from .options import Options
 from .passes.lossless import reduce as lossless
+from .passes.lossless.unread import drop_unread
 from .passes.sparsify import sparsify
 from .planning import widths
 from .planning.moves import Moves, available
@@ -41,6 +42,7 @@ class Analysis:
     inputs: list[Input]
     parts: list[Part]
     costs: dict[str, Cost]
+    done: list[Action]  # exact rewrites ahead of the trace
     real: Samples | None  # the user's
     feeds: list[Feed]  # the input that the structure was observed on, and others of unlike sizes
 
@@ -55,16 +57,22 @@ def analyse(net: Net, engine: Engine, options: Options) -> Analysis:
         real.digest  # noqa: B018 (reads every sample once, so that a bad one is found before the work starts)
     announce("Analysing the graph")
     feed, seen, other = _observe(engine, net, inputs, real, rng)
-    structure, stacking = Structure(net, seen), None
+    structure, stacking, done = Structure(net, seen), None, []
+    macs = cost.macs(structure).whole
+    if "tokens" in options.moves and (unread := drop_unread(structure)):
+        net, done = unread[0], [Action("tokens", "after the last attention", unread[1])]
+        seen, other = observe(engine, net, inputs, feed)
+        structure = Structure(net, seen)
     if (parts := find_parts(structure)) and all(spec.batched and feed[spec.name].shape[0] == 1 for spec in inputs):
         varied = {name: np.flip(x, -1).copy() if x.dtype.kind == "f" and x.ndim > 1 else x for name, x in feed.items()}
         stacking = batching_engine(engine, structure, [part.name for part in parts], [feed, varied])
     costs = {"params": cost.params(structure, export(net).params), "macs": cost.macs(structure)}
     sizes = [prod(seen.shape[n]) for n in (*feed, *net.producer) if n in seen.shape and not net.constant(n)]
     work = Effort.cost(costs["macs"].whole, sum(sizes), 0 if stacking else len(net.nodes))
+    costs["macs"].whole = macs
     runner = Runner(stacking or engine, feed, stacking is not None, sizes, seen.dynamic, work)
     return Analysis(
-        structure, runner, inputs, parts, costs, real, [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
+        structure, runner, inputs, parts, costs, done, real, [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
     )
 
 

@@ -30,6 +30,7 @@ def compress(source: ModelSource, options: Options, engine: Engine) -> Outcome:
     structure, runner = model.structure, model.runner
     exact, widths, moves = reduce(model, options)
     report = build.start(loaded, structure, model.costs, widths, moves, options)
+    report.moves += model.done
     lossy = targets.is_lossy(structure, widths, moves, options)
     data, jury = gather(model, options, lossy or options.sparsity > 0)
     candidates = []
@@ -57,6 +58,7 @@ def inspect(source: ModelSource, options: Options, engine: Engine, predict: bool
     model = analyse(loaded.net, engine, options)
     exact, widths, moves = reduce(model, options)
     report = build.start(loaded, model.structure, model.costs, widths, moves, options)
+    report.moves += model.done
     if predict and report.smallest.params < model.costs["params"](widths.live):
         data, jury = gather(model, options, lossy=True)
         planner = Planner(model.structure, model.runner, exact, moves, data, jury, options)

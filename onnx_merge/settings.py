@@ -16,6 +16,7 @@ class Settings:
     enough_real: int = 1000  # fewer are topped up with variations; with more, these only blur the statistics
     guessed_share: float = 0.45  # of the top-up of very few rows, whose variations vary too little
     blend: float = 0.5  # the most of a second sample that a variation takes in
+    zoom: float = 0.4  # the logarithm of the most that a photograph is scaled by
     trial_samples: int = 8  # enough to see whether outputs vary, or units are stuck
 
     # Synthetic inputs
@@ -45,7 +46,7 @@ class Settings:
     refitted_columns: int = 6000  # past this, only the columns that vary most are refitted, for time
     fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
     factor_floor: float = 0.01  # of an input's variance, for the directions that the samples hardly show
-    repair_per_layer: float = 0.15  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
+    repair_per_layer: float = 0.06  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
 
     # Distillation
     rate: float = 1.3  # of Adam, times the error and √(batch / weights): the noise of a step grows with both
@@ -74,6 +75,7 @@ class Effort:
     base: float  # training that any model gets
     passes: float  # and more, in forward passes over the real samples
     most: float
+    rivals: bool  # whether a plan is built beside one that only narrows, to take the better
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
 
     @staticmethod
@@ -100,7 +102,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(1e11, 0, 1e11, 1 / 12),
-    "normal": Effort(2e12, 25, 3e13, 1 / 3),
-    "high": Effort(2e13, 250, 3e14, 1 / 2),
+    "quick": Effort(1e11, 0, 1e11, False, 1 / 12),
+    "normal": Effort(2e12, 25, 3e13, True, 1 / 3),
+    "high": Effort(2e13, 250, 3e14, True, 1 / 2),
 }

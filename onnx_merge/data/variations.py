@@ -54,9 +54,13 @@ def _side(x: Array) -> int | None:
 
 
 def _move(x: Array, axes: tuple[int, int], rng: np.random.Generator, photographs: bool = False) -> None:
-    """Shift pictures in place. Others may be centred signs: half of them move a little, and none is mirrored."""
+    """Shift and zoom pictures in place. Others may be centred signs: half of them shift a little, and none is mirrored."""
     for chunk in np.array_split(x, min(len(x), 16 if photographs else 6)):
+        zoom = np.exp(rng.uniform(-1, 1) * SETTINGS.zoom) if photographs else 1
         for axis in axes if photographs or rng.random() < 0.5 else ():
-            size, reach = x.shape[axis], x.shape[axis] // (8 if photographs else 16)
-            places = size - 1 - np.abs(size - 1 - np.abs(np.arange(size) + rng.integers(-reach, reach + 1)))
+            last, reach = x.shape[axis] - 1, x.shape[axis] // (8 if photographs else 16)
+            places = np.rint(last / 2 + zoom * (np.arange(last + 1) - last / 2)).astype(int) + rng.integers(
+                -reach, reach + 1
+            )
+            places = last - np.abs(last - np.abs(places))
             chunk[:] = chunk.take(places[:: -1 if photographs and axis == axes[1] and rng.random() < 0.5 else 1], axis)

@@ -86,7 +86,7 @@ class Pricing:
     """One kind of cost of a choice among offers, of which the first are the groups'."""
 
     def __init__(self, cost: Cost, name: str, offers: Sequence[Offer]) -> None:
-        self.offers, self.whole, self._cost = offers, cost.whole, cost
+        self.offers, self.whole, self.cost = offers, cost.whole, cost
         size, terms = (
             max((len(offer.sizes) for offer in offers), default=1),
             {key: at for at, key in enumerate(cost.keys)},
@@ -120,7 +120,7 @@ class Pricing:
             self._shares[range(len(self._offer)), choice[self._offer]],
         )
         factors = self._factors(shares * self._sides(widths))[1]
-        return self._cost(widths, factors) + float(self._added[range(len(choice)), choice].sum())
+        return self.cost(widths, factors) + float(self._added[range(len(choice)), choice].sum())
 
     def at(self, mixture: Array) -> tuple[float, Array]:
         """The cost, and that of every option were it the only one to change, less a constant for each offer."""
@@ -128,18 +128,18 @@ class Pricing:
         options = self._shares * self._sides(widths)[:, None]
         own, factors = self._factors(parts := np.einsum("po,pok->pk", mixture[self._offer], options))
         slopes = [factors * (1 - np.bincount(self._term, parts[:, side] / own, len(factors))) for side in (1, 2)]
-        table, sizes = self._added.copy(), self._cost.sizes * np.prod(self._cost.shares(widths), 0) * factors
-        table[: len(widths)] += (self._cost.prices(widths, slopes) + 1e-9)[:, None] * self._widths
+        table, sizes = self._added.copy(), self.cost.sizes * np.prod(self.cost.shares(widths), 0) * factors
+        table[: len(widths)] += (self.cost.prices(widths, slopes) + 1e-9)[:, None] * self._widths
         np.add.at(table, self._offer, (sizes[self._term] / own)[:, None] * options.sum(2))
-        return self._cost(widths, factors) + float((mixture * self._added).sum()), table
+        return self.cost(widths, factors) + float((mixture * self._added).sum()), table
 
     def _sides(self, widths: Array) -> Array:
-        rows, columns = self._cost.shares(widths)
+        rows, columns = self.cost.shares(widths)
         return 1 / np.column_stack([np.ones(len(self._term)), rows[self._term], columns[self._term]])
 
     def _factors(self, parts: Array) -> tuple[Array, Array]:
         """For each pair of an offer and a node, and for each term."""
-        factors = np.ones(len(self._cost.sizes))
+        factors = np.ones(len(self.cost.sizes))
         np.multiply.at(factors, self._term, own := np.maximum(parts.sum(1), 1e-12))
         return own, factors
 

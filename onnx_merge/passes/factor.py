@@ -98,14 +98,7 @@ class Factor(Move):
 def _across(layer: Layer) -> int:
     """The taps that the second factor takes: a row of them in the spatial form, which needs two axes to part."""
     size = layer.kernel.window.size
-    return (
-        size[1]
-        if len(size) == 2
-        and min(size) > 1
-        and size != layer.kernel.window.strides
-        and not __import__("os").environ.get("CH")
-        else 1
-    )
+    return size[1] if len(size) == 2 and min(size) > 1 and size != layer.kernel.window.strides else 1
 
 
 def _factors(

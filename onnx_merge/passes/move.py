@@ -13,6 +13,7 @@ class Move:
     name: str  # as --moves takes it
     offers: list[Offer]  # with their sizes and costs; `predict` fills in their losses
     notes: Sequence[str] = ()  # what it can do here, or why it cannot
+    refusals: Sequence[str] = ()  # those of them that a finished run still shows
     late = False  # whether it comes after the refit, which pairs the student's rows with the teacher's
 
     def predict(self, study: Study) -> list[Change]:

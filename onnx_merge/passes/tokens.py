@@ -1,182 +1,53 @@
-"""Merges similar tokens between the blocks of an encoder, so that later blocks have less to do."""
+"""Token merging (Bolya et al., 2023) as a move. `graph/tokens/` finds the blocks and rewrites them."""
 
-from bisect import bisect_left
-from math import prod
+from collections.abc import Collection
 
-from onnx import helper
+import numpy as np
 
-from ..graph.builder import Builder
-from ..graph.cost import node_macs
+from ..arrays import Array
 from ..graph.groups import Structure
-from ..graph.net import Net, Node
-from ..graph.ops import op_of
-from ..graph.tokens import attention, matching
-from ..graph.tokens.axes import FUSED_BIAS
-from ..graph.tokens.edit import Count, finish, length, part, retarget, vector
-from ..graph.tokens.flow import Flow, Joint, Refusal, Tokens
-
-LEAST_OPSET = 11  # for Range and GatherElements
-LEVELS, LEAST_SHARE = 22, 0.34  # the levels are evenly spaced in MACs, down to this share
-CURVE = 4  # the count of tokens falls as this power: fastest at first, so that enough are left at the end
-FLOOR = 0.06  # the share of the tokens that is always left
+from ..graph.layers import Layer
+from ..graph.surgery import Action, Student
+from ..graph.tokens.encoder import Encoder, find_encoder
+from ..methods.cost import Offer
+from ..progress import track
+from ..recovery.study import Study
+from .move import Move
+from .scaling import Change
 
 
-def find_encoder(structure: Structure) -> "Encoder | str | None":
-    """None for a net without attention, or else the reason why its tokens must stay."""
-    if not (blocks := attention.attentions(structure.net)):
-        return None
-    try:
-        flow = Flow(structure.net, structure.seen, blocks)
-    except Refusal as refusal:
-        return str(refusal)
-    if structure.net.opset < LEAST_OPSET:
-        return f"merging tokens needs opset {LEAST_OPSET}"
-    encoder = Encoder(structure, flow)
-    return encoder if encoder.levels[1:] else "it has too few tokens or blocks to gain from merging"
+class Tokens(Move):
+    name, late = "tokens", True
 
+    def __init__(self, structure: Structure, protected: Collection[Layer]) -> None:
+        """Its sizes are the encoder's levels, from the strongest down to 0."""
+        self.offers, self._structure, found = [], structure, find_encoder(structure)
+        if isinstance(found, Encoder) and any(layer.key in found.shares(found.levels[-1]) for layer in protected):
+            found = "--keep or --layer names a layer that reads them"
+        if not isinstance(found, Encoder):
+            self.notes = self.refusals = [f"tokens are not merged, since {found}"] if found else []
+            return
+        self._encoder, levels = found, found.levels[::-1]
+        left = [found.shares(level) for level in levels]
+        shares = {key: np.array([[each.get(key, 1.0), 0, 0] for each in left]) for key in left[0]}
+        self.offers = [Offer(np.array(levels), {"macs": shares}, {"macs": np.array([*map(found.added, levels)])})]
+        self.notes = [f"its {found.counts(0)[0]} tokens can be merged"]
 
-class Encoder:
-    def __init__(self, structure: Structure, flow: Flow) -> None:
-        self._flow, self._seen = flow, structure.seen
-        macs = {node: node_macs(structure, node) for node in structure.net.nodes.values()}
-        self._macs = {node: n for node, n in macs.items() if n and not flow.tokens.keys().isdisjoint(node.reads)}
-        self._counts = [self._schedule(0)]  # for each level, the tokens at each stage
-        whole, least, options = sum(macs.values()), 0.0, [self._schedule(step / 200) for step in range(1, 400)]
-        for level in range(1, LEVELS + 1):
-            at = bisect_left(options, whole * (1 - LEAST_SHARE) * level / LEVELS, key=self._saving)
-            if (saving := self._saving(counts := options[min(at, len(options) - 1)])) > least:
-                self._counts.append(counts)
-                least = saving
-        self.levels = list(range(len(self._counts)))
+    def predict(self, study: Study) -> list[Change]:
+        """No refit follows, so the loss is measured: at four levels, with a power law between them."""
+        for offer in self.offers:
+            levels = np.unique(np.ceil(offer.sizes[0] * np.array([0.15, 0.4, 0.7, 1]))).astype(int).tolist()
+            losses = [study.loss(self._encoder.apply(study.net, level)[0]) for level in track("Merging tokens", levels)]
+            curve = np.log(np.maximum.accumulate(np.nan_to_num(losses, nan=1e9, posinf=1e9)) + 1e-30)
+            steps = np.log(offer.sizes[:-1])
+            offer.loss = np.append(
+                np.exp(np.interp(steps, np.log(levels), curve) + np.minimum(steps - np.log(levels[0]), 0)), 0
+            )
+        return []
 
-    def counts(self, level: int) -> list[int]:
-        """The tokens at the observed size: at first, and after each block that may merge."""
-        return self._counts[level]
-
-    def shares(self, level: int) -> dict[int, float]:
-        """The share of its MACs that is left to each node which loses some."""
-        left = {node: self._left(node, self._counts[level]) for node in self._macs}
-        return {node.key: n / self._macs[node] for node, n in left.items() if n != self._macs[node]}
-
-    def added(self, level: int) -> float:
-        """The MACs of the merging itself. Narrowing can only lower them."""
-        return self._added(self._counts[level])
-
-    def apply(self, net: Net, level: int) -> tuple[Net, set[str]]:
-        """An edited copy of the traced net with its tokens merged, and the values whose shape that changes."""
-        flow, seen, counts, net = self._flow, self._seen, self._counts[level], net.copy()
-        b, users = Builder(net.opset, net.fresh_stem("tokens")), net.users()
-        start = flow.joints[0]
-        lengths: list[Count] = [flow.dim if isinstance(flow.dim, int) else length(b, start.values[0], start.axis)]
-        sizes: list[str | None] = [None]
-        merged: dict[str, str] = {}
-        for joint, before, after in zip(flow.joints, counts, counts[1:]):
-            now, size = lengths[-1], sizes[-1]
-            if after < before:
-                fewer: Count = before - after
-                if isinstance(now, str):  # the same share at any size
-                    free = b.Sub(now, [flow.protected])
-                    free = b.Div(b.Add(free, b.Abs(free)), [2])
-                    fewer = b.Div(b.Mul(free, [fewer]), [before - flow.protected])
-                match = matching.Matching(b, self._metric(b, joint), size, flow.protected, now, fewer)
-                for name in joint.values:
-                    merged[name] = _turned(b, match.merge(_turned(b, name, joint), self._kind(name)), joint)
-                now, size = after if isinstance(now, int) else b.Sub(now, fewer), match.sizes
-            lengths.append(now)
-            sizes.append(size)
-        for name, new in merged.items():
-            for node in users[name]:
-                for index in (i for i, read in enumerate(node.inputs) if read == name and node.op != "Shape"):
-                    net.rewire(node.key, index, new)
-        stages = {name: tokens.stage - (name in merged) for name, tokens in flow.tokens.items()}
-        axes = {name: [p.axis for p in flow.tokens[name].places] for name, stage in stages.items() if sizes[stage]}
-        for name, found in axes.items():
-            wanted = {axis: lengths[stages[name]] if flow.alone(name, axis) else -1 for axis in found}
-            retarget(b, net, seen, flow.net.nodes[flow.net.producer[name]], wanted)
-        for node, index, axis in flow.uniform:
-            if node.outputs[0] in axes:
-                net.rewire(node.key, index, part(b, net.nodes[node.key].inputs[index], axis, 0, 1))
-        for node, tokens in flow.weighing:
-            if size := sizes[tokens.stage]:
-                self._weigh(b, net, node, tokens, size)
-
-        def change(name: str) -> tuple[Count, Count]:
-            skipped = flow.tokens[name].skipped
-            old, new = (b.Sub(vector(b, lengths[stage]), [skipped]) for stage in (0, stages[name]))
-            return old, new
-
-        changed = {*axes, *merged.values()}
-        for node in net.ordered():  # values that were added since the trace, as between the halves of a split layer
-            if node.op != "Shape" and not changed.isdisjoint(node.reads):
-                changed.update(name for name in node.outputs if name and name not in seen.shape)
-        finish(b, net, seen, axes, change)
-        return net, changed - set(merged.values())
-
-    def _schedule(self, strength: float) -> list[int]:
-        flow, counts = self._flow, [self._flow.count]
-        free, depth = max(flow.count - flow.protected, 0), len(flow.joints)
-        for stage in range(1, depth + 1):
-            share = max(1 - strength * stage / depth, 0) ** CURVE
-            wanted = counts[-1] - flow.protected - round(free * max(share, FLOOR))
-            counts.append(counts[-1] - max(0, min(wanted, (counts[-1] - flow.protected) // 2)))
-        return counts
-
-    def _saving(self, counts: list[int]) -> float:
-        return sum(n - self._left(node, counts) for node, n in self._macs.items()) - self._added(counts)
-
-    def _left(self, node: Node, counts: list[int]) -> int:
-        def shape(name: str) -> tuple[int, ...]:
-            dims = list(self._seen.shape.get(name, ()))
-            if tokens := self._flow.tokens.get(name):
-                for axis, _ in tokens.places:
-                    dims[axis] = dims[axis] // (counts[0] - tokens.skipped) * (counts[tokens.stage] - tokens.skipped)
-            return tuple(dims)
-
-        count = op_of(node).macs
-        assert count is not None
-        return count(node, [*map(shape, node.inputs), ()], [*map(shape, node.outputs), ()])
-
-    def _added(self, counts: list[int]) -> int:
-        flow, total = self._flow, 0
-        for joint, before, after in zip(flow.joints, counts, counts[1:]):
-            if after < before:
-                shape, keys = self._seen.shape[joint.values[0]], attention.keys(flow.net, self._seen, joint.attention)
-                metric = self._seen.shape[keys[0]][keys[1][3]] if keys else shape[2]
-                each = matching.macs(before - flow.protected, before - after, metric, shape[2] * len(joint.values))
-                total += each * prod(shape[:2]) // flow.count
-        return total
-
-    def _kind(self, name: str) -> int:
-        return helper.np_dtype_to_tensor_dtype(self._seen.dtype[name])
-
-    def _metric(self, b: Builder, joint: Joint) -> str:
-        """The keys summed over heads; the tokens themselves where the graph does not show the heads."""
-        if (keys := attention.keys(self._flow.net, self._seen, joint.attention)) is None:
-            return matching.to_float(b, _turned(b, joint.values[0], joint))
-        name, (batch, heads, *rest) = keys
-        order = [axis - (axis > heads) for axis in (batch, *rest)]
-        summed = b.ReduceSum(matching.to_float(b, name), axes=[heads], keepdims=0)
-        return summed if order == [0, 1, 2] else b.Transpose(summed, perm=order)
-
-    def _weigh(self, b: Builder, net: Net, node: Node, tokens: Tokens, sizes: str) -> None:
-        """Make a token count as often as the tokens that it stands for."""
-        x, kind, rank = net.nodes[node.key].inputs[0], self._kind(node.inputs[0]), self._seen.rank(node.inputs[0])
-        if node.op != "Softmax" and (node.domain, node.op) not in FUSED_BIAS:
-            ((axis, _),) = tokens.places
-            weights = part(b, sizes, 1, tokens.skipped)
-            weights = weights if node.op == "ReduceSum" else b.Div(weights, b.ReduceMean(weights, axes=[1]))
-            weights = b.Unsqueeze(weights if axis else b.Transpose(weights), axes=[1 if axis == 2 else 2])
-            return net.rewire(node.key, 0, b.Mul(x, b.Cast(weights, to=kind)))
-        bias = b.Unsqueeze(b.Cast(b.Log(sizes), to=kind), axes=[1, 2])
-        if node.op != "Softmax":
-            rows = vector(b, 1, 1, length(b, x, rank - 2), 1)
-            return net.rewire(node.key, FUSED_BIAS[node.domain, node.op], b.Expand(bias, rows))
-        if rank == 3:  # [batch × heads, queries, keys]
-            heads = b.Div(length(b, x, 0), length(b, sizes, 0))
-            bias = b.Reshape(b.Expand(bias, vector(b, 1, heads, 1, 1)), vector(b, -1, 1, length(b, sizes, 1)))
-        return net.rewire(node.key, 0, b.Add(x, bias))
-
-
-def _turned(b: Builder, name: str, joint: Joint) -> str:
-    """Between the joint's layout and `[batch, tokens, width]`."""
-    return name if joint.axis else b.Transpose(name, perm=[1, 0, 2])
+    def apply(self, student: Student, sizes: Array) -> None:
+        for level in filter(None, sizes.tolist()):
+            student.net, changed = self._encoder.apply(student.net, level)
+            student.changed |= changed
+            counts = ", ".join(map(str, self._encoder.counts(level)))
+            student.actions.append(Action(self.name, "between blocks", f"{counts} tokens"))

@@ -16,6 +16,7 @@ from ..passes.factor import Factor
 from ..passes.move import Move
 from ..passes.narrow.auto import Auto
 from ..passes.narrow.paper import Paper
+from ..passes.tokens import Tokens
 from . import widths as allowed
 
 
@@ -26,6 +27,11 @@ class Moves:
 
     def limits(self, budgets: Mapping[str, float]) -> list[allocate.Limit]:
         return [(self.costs[name], share * self.costs[name].whole) for name, share in budgets.items()]
+
+    def narrowing(self, budgets: Mapping[str, float]) -> list[allocate.Limit]:
+        """The limits on the first move's offers alone."""
+        alone = {name: Pricing(pricing.cost, name, self.moves[0].offers) for name, pricing in self.costs.items()}
+        return Moves(self.moves[:1], alone).limits(budgets)
 
     def least(self, name: str) -> float:
         return self.costs[name](allocate.cheapest(self.limits({name: 1})))
@@ -53,6 +59,9 @@ def available(
             [Embedding(structure, options.keep)]
             if "factor" in options.moves and (options.params or not options.macs)
             else []
+        )
+        moves += (
+            [Tokens(structure, protected)] if "tokens" in options.moves and (options.macs or not options.params) else []
         )
     offers = [offer for move in moves for offer in move.offers]
     return Moves(moves, {name: Pricing(cost, name, offers) for name, cost in costs.items()})

@@ -1,5 +1,6 @@
 """Chooses among the offers of all moves, applies them, and has the result refitted and distilled."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +41,7 @@ class Planner:
             f"{op} has no gradient, so the layers before it are fitted to the original's values there"
             for op in sorted({node.op for node in gaps.values()})
         ]
+        self.remarks += [refusal for move in moves.moves for refusal in move.refusals]
         loss = Loss.of(jury.task, jury.validation.reference, data.real > 0)
         loss = loss.including({name: 1 / len(gaps) for name in gaps}, structure, runner, data.fitting)
         fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
@@ -51,18 +53,20 @@ class Planner:
         costs, limits = list(self._moves.costs.values()), self._moves.limits(self._options.budgets)
         if self._options.searches:
             return search.within_error(costs, self._trial, self._error, self._options.max_error or 0)
-        choice = allocate.within_budget(limits) if limits else np.zeros(len(costs[0].offers), int)
-        s = self._applied(choice)
-        if __import__("os").environ.get("V"):
-            at = 0
-            for m in self._moves.moves:
-                c = choice[at : at + len(m.offers)]
-                at += len(m.offers)
-                print(
-                    f"{m.name} {allocate.loss_at(m.offers, c):.4f} ({(c < allocate.whole(m.offers)).sum()})", end="; "
-                )
-            print(f"measured {self._study.loss(s.net):.4f}")
-        return [self._trained(s, 1)]
+        if not limits:
+            return [self._trained(self._applied(np.zeros(len(costs[0].offers), int)), 1)]
+        students = [self._applied(choice) for choice in self._plans(limits)]
+        return [self._trained(min(students, key=lambda s: self._study.loss(s.net)) if students[1:] else students[0], 1)]
+
+    def _plans(self, limits: list[allocate.Limit]) -> Iterator[Array]:
+        """The best by prediction. Predictions can be off by half, so narrowing alone is tried too where it is close."""
+        offers, alone = limits[0][0].offers, self._moves.narrowing(self._options.budgets)
+        yield (choice := allocate.within_budget(limits))
+        if self._study.fitting.effort.rivals and allocate.fits(alone, allocate.cheapest(alone)):
+            rival = allocate.within_budget(alone)
+            rival = np.append(rival, allocate.whole(offers)[len(rival) :])
+            if (rival != choice).any() and allocate.loss_at(offers, rival) < 1.5 * allocate.loss_at(offers, choice):
+                yield rival
 
     def curve(self) -> list[list[float]]:
         return search.curve(list(self._moves.costs.values()), lambda choice: self._error(self._trial(choice)))

@@ -38,7 +38,8 @@ def estimated_drop(task: Task, distance: Distance) -> tuple[float, float]:
     as R² does; embeddings and boxes bear more of it. The bound allows for one more ruined sample.
     """
     found: list[tuple[Ratio, float]] = [(ratio, 1.0) for ratio in distance.drops.values()]
-    found += [(ratio, SETTINGS.drop_per_flip) for ratio in distance.flips.values()]
+    per_flip = SETTINGS.drop_per_flip * (2 if task.name == "detection" else 1)  # a box of another class is lost
+    found += [(ratio, min(per_flip, 1.0)) for ratio in distance.flips.values()]
     per_square = 1.0 if task.name == "regression" else SETTINGS.drop_per_square
     found += [(ratio, per_square) for name, ratio in distance.squares.items() if name not in distance.drops]
     estimate = max((share * ratio.value for ratio, share in found), default=0.0)

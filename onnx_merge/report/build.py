@@ -28,7 +28,7 @@ from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..runtime.stages import Stages
 from .document import Report
-from .model import GroupReport, Inputs, MoveReport, Size
+from .model import GroupReport, Inputs, Size
 
 
 def start(
@@ -95,7 +95,7 @@ def add_result(report: Report, structure: Structure, result: Student, verified: 
         row.width_after = len(row.kept)
         if result.clusters and group in result.clusters:
             row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
-    report.moves = [MoveReport(action.move, action.name, action.detail) for action in result.actions]
+    report.moves += result.actions
     report.after = Size(verified.parts.params, round(result.macs), verified.bytes, verified.latency_ms[1])
     report.before.latency_ms, report.latency_ratio = verified.latency_ms[0], list(verified.latency_ratio)
 

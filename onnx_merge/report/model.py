@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..graph.surgery import Action
+
 SCHEMA_VERSION = 1
 
 
@@ -32,13 +34,6 @@ class GroupReport:
     error: float | None = None
     kept: list[int] | None = None
     clusters: list[list[int]] | None = None
-
-
-@dataclass
-class MoveReport:
-    move: str
-    name: str
-    detail: str
 
 
 @dataclass
@@ -85,7 +80,7 @@ class Record:
     variety: float | None = None
     objection: str | None = None
     output_errors: dict[str, float] = field(default_factory=dict)
-    moves: list[MoveReport] = field(default_factory=list)
+    moves: list[Action] = field(default_factory=list)
     possible: list[str] = field(default_factory=list)
     curve: list[Point] = field(default_factory=list)
     seconds: float = 0.0

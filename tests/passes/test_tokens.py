@@ -8,8 +8,8 @@ from transformer import encoder, traced
 from onnx_merge.graph import cost
 from onnx_merge.graph.export import export
 from onnx_merge.graph.surgery import narrow
+from onnx_merge.graph.tokens.encoder import find_encoder
 from onnx_merge.passes.lossless.unread import drop_unread
-from onnx_merge.passes.tokens import find_encoder
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
 
