@@ -32,7 +32,7 @@ class Student:
     actions: list[Action] = field(default_factory=list)  # of moves other than narrowing
     changed: set[str] = field(default_factory=set)  # values that are gone, or whose cells are no longer the original's
     sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
-    # For the refit to call with a layer's input rows and their weights; gives the layer to refit in its place, and its rows.
+    # The refit calls each with a layer's input rows and their weights, and gets a layer and rows to fit instead.
     splits: dict[Layer, Callable[[Array, Array | None], tuple[Layer, Array]]] = field(default_factory=dict)
 
 

@@ -1,4 +1,4 @@
-"""Follows units through the graph. The op rules in `rules/` are written against this class.
+"""Follows units through the graph. The op rules in `ops/` are written against this class.
 
 Each tracked value has an array of integer *labels*, of the value's rank, with size 1 on the axes along which
 the unit does not change. A rule derives the labels of a node's outputs from those of its inputs. Labels

@@ -48,7 +48,7 @@ class Blocks(Move):
         self.offers = [
             Offer(
                 np.arange(2),
-                dict.fromkeys(("params", "macs"), {node.key: gone for node in nodes}),
+                {name: {node.key: gone for node in nodes} for name in ("params", "macs")},
                 {"params": np.array([layer.units, 0])},
             )
             for layer, nodes in self._branches.items()

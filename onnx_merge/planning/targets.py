@@ -28,9 +28,10 @@ def is_lossy(structure: Structure, widths: Widths, moves: Moves, options: Option
         return False
     for (cost, limit), (name, share) in zip(limits, options.budgets.items()):
         if (least := cost(allocate.cheapest(limits))) > limit:
+            reachable = math.ceil(least / cost.whole * 1e4) / 1e4
             raise TargetError(
                 f"--{name} {share:g} is out of reach: the smallest reachable size is "
-                f"--{name} {math.ceil(least / cost.whole * 1e4) / 1e4:g} ({least:,.0f} {UNITS[name]}); --inspect shows why"
+                f"--{name} {reachable:g} ({least:,.0f} {UNITS[name]}); --inspect shows why"
             )
     return others or any(allowed[0] < live for allowed, live in zip(widths.allowed, widths.live))
 

@@ -1,4 +1,4 @@
-"""Knowledge distillation: trains every layer of a student to give the original's outputs, on varied inputs."""
+"""Knowledge distillation: trains a student's layers to give the original's outputs, on varied inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -57,7 +57,7 @@ class Fisher:
         return solve.cholesky((1 - floor) * solve.product(g, g) + np.diag(diagonal)).T * scale
 
     def weigh(self, table: Array, kept: Array | None = None) -> Array:
-        """`table` `[out, ...]` transformed so that its squared norm is its effect on the loss. It has the `kept` units."""
+        """A `table` `[out, ...]` of the `kept` units, turned so that its squared norm is its effect on the loss."""
         root, flat = self._root(len(table), kept), table.reshape(len(table), -1)
         return (root[:, None] * flat if root.ndim == 1 else root @ flat).reshape(table.shape)
 
