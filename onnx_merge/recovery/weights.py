@@ -10,6 +10,7 @@ from ..graph.net import Net
 from ..methods import windows
 from ..methods.solve import finite
 from ..runtime.engine import Engine
+from ..runtime.rows import token_weights
 from ..runtime.samples import Batch
 from ..runtime.stages import Stages
 
@@ -52,11 +53,18 @@ class Weights:
 
 def _scales(engine: Engine, net: Net, layers: Sequence[Layer], batches: Sequence[Batch]) -> list[list[Array]]:
     """For each layer, the size of each input and the deviation of each unit. Neither falls far below its mean."""
-    sides = [side for x in layers for side in ((x.input, x.kernel.in_axis), (x.output, x.kernel.out_axis))]
-    moments = []
-    for values in Stages(engine, net, batches, [], optimise=False).fetch(name for name, _ in sides):
-        rows = (windows.rows(values[name], axis) for name, axis in sides)
+    names, moments = [name for layer in layers for name in (layer.input, layer.output)], []
+    for values in Stages(engine, net, batches, [], optimise=False).fetch(names):
+        rows = (x for layer in layers for x in _unpadded(layer, values))
         moments.append([np.stack([x.mean(0, float), np.square(x).mean(0, float)]) for x in rows])
     means = [finite(np.mean(found, 0)) for found in zip(*moments)]
     pairs = [(np.sqrt(x[1]), np.sqrt(np.maximum(y[1] - y[0] ** 2, 0))) for x, y in zip(means[::2], means[1::2])]
     return [[x + 0.3 * x.mean() + 1e-30, y + 0.1 * y.mean()] for x, y in pairs]
+
+
+def _unpadded(layer: Layer, values: Feed) -> list[Array]:
+    """The rows of a layer's input and of its output, without those of padding tokens."""
+    real = token_weights(layer, values[layer.output], values) > 0
+    sides = (layer.input, layer.kernel.in_axis), (layer.output, layer.kernel.out_axis)
+    rows = (windows.rows(values[name], axis) for name, axis in sides)
+    return [x[real] if len(x) == len(real) and not real.all() else x for x in rows]
