@@ -78,7 +78,8 @@ def test_without_data_ids_stay_within_the_table():
 def test_the_model_width_stays_and_counts_towards_the_smallest_size():
     report = inspect(block())
     assert [group.name for group in report.groups if group.left_alone] == ["wo", "w2"]
-    assert report.smallest.params > 50 * 16
+    assert 50 * 8 + 8 * 16 < report.smallest.params < 50 * 16  # the table, factorised
+    assert inspect(block(), moves="narrow").smallest.params > 50 * 16
 
 
 def test_rotation_by_a_layers_own_angles_is_refused():
