@@ -31,6 +31,7 @@ class Student:
     clusters: dict[Group, Array] | None = None  # for each unit of a group, the survivor that it was merged into
     actions: list[Action] = field(default_factory=list)  # of moves other than narrowing
     changed: set[str] = field(default_factory=set)  # values that are gone, or whose cells are no longer the original's
+    removed: set[int] = field(default_factory=set)  # keys of the nodes whose units went with a block
     sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
     # The refit calls each with a layer's input rows and their weights, and gets a layer and rows to fit instead.
     splits: dict[Layer, Callable[[Array, Array | None], tuple[Layer, Array]]] = field(default_factory=dict)

@@ -24,26 +24,13 @@ class Blocks(Move):
     name = "blocks"
 
     def __init__(self, structure: Structure, protected: Collection[Layer]) -> None:
-        self._structure, self._around, net = structure, Surroundings(structure), structure.net
-        self._branches: dict[Layer, list[Node]] = {}
-        for layer in (x for x in structure.layers.values() if x.affine):
-            if skip := self._around.skip_of(layer):
-                add, before = net.producer[self._around.sum_of(layer)], {node.key for node in net.upstream([skip])}
-                nodes = [n for n in net.upstream(net.nodes[add].inputs) if n.key not in before]
-                inside = {add} | {node.key for node in nodes}
-                shared = [
-                    name
-                    for n in nodes
-                    for name in n.outputs
-                    if name in net.outputs or any(u.key not in inside for u in structure.trace.users.get(name, ()))
-                ]
-                needed = {node.key for node in net.upstream(shared)}
-                nodes = [node for node in nodes if node.key not in needed]
-                own = [structure.layers[node.key] for node in nodes if node.key in structure.layers]
-                if layer in own and not any(
-                    x in protected or (x is not layer and self._around.skip_of(x)) for x in own
-                ):
-                    self._branches[layer] = nodes
+        self._structure, self._around = structure, Surroundings(structure)
+        self._branches: dict[Layer, list[Node]] = {}  # by a block's last layer
+        for layer in structure.layers.values():
+            nodes = self._branch(layer)
+            own = {structure.layers[node.key] for node in nodes if node.key in structure.layers}
+            if layer in own and own.isdisjoint(protected) and not any(map(self._around.skip_of, own - {layer})):
+                self._branches[layer] = nodes
         gone = np.array([[0.0, 0, 0], [1, 0, 0]])
         self.offers = [
             Offer(
@@ -54,6 +41,18 @@ class Blocks(Move):
             for layer, nodes in self._branches.items()
         ]
         self.notes = [f"{len(self.offers)} residual blocks can be removed"] * bool(self.offers)
+
+    def _branch(self, layer: Layer) -> list[Node]:
+        """The nodes that serve only the layer's side of a residual Add."""
+        net, users = self._structure.net, self._structure.trace.users
+        if not layer.affine or not (skip := self._around.skip_of(layer)):
+            return []
+        add, before = net.nodes[net.producer[self._around.sum_of(layer)]], set(net.upstream([skip]))
+        nodes = [node for node in net.upstream(add.inputs) if node not in before]
+        inside, values = {node.key for node in (add, *nodes)}, [name for node in nodes for name in node.outputs]
+        shared = [x for x in values if x in net.outputs or any(user.key not in inside for user in users.get(x, ()))]
+        needed = set(net.upstream(shared))
+        return [node for node in nodes if node not in needed]
 
     def predict(self, study: Study) -> list[Change]:
         self._means, changes, teacher, rng = {}, [], study.teacher(unseen=True), study.fitting.rng("blocks")
@@ -73,12 +72,12 @@ class Blocks(Move):
     def apply(self, student: Student, sizes: Array) -> None:
         for (layer, nodes), stays in zip(self._branches.items(), sizes):
             if not stays:
-                add, seen = student.net.nodes[student.net.producer[self._around.sum_of(layer)]], self._structure.seen
-                mean = self._means[layer][self._structure.masks(layer, student.alive)[0]].astype(
-                    seen.dtype[layer.output]
-                )
+                add = student.net.nodes[student.net.producer[self._around.sum_of(layer)]]
+                kept = self._structure.masks(layer, student.alive)[0]
+                mean = self._means[layer][kept].astype(self._structure.seen.dtype[layer.output])
                 index = 1 - add.inputs.index(self._around.skip_of(layer) or "")
                 student.net.put(add.key, index, mean.reshape(-1, *[1] * (layer.out_rank - layer.kernel.out_axis - 1)))
                 student.changed.update(name for node in nodes for name in node.outputs)
+                student.removed.update(node.key for node in nodes if node.key != layer.key)
                 student.sources.add(add.outputs[0])
                 student.actions.append(Action(self.name, layer.name, "removed with its block"))

@@ -91,7 +91,8 @@ def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration,
 
 def add_result(report: Report, structure: Structure, result: Student, verified: Verified) -> None:
     for row, group in zip(report.groups, structure.groups):
-        row.kept = np.flatnonzero(result.alive[group.units]).tolist()
+        gone = result.removed.issuperset(layer.key for layer in group.rows)
+        row.kept = [] if gone else np.flatnonzero(result.alive[group.units]).tolist()
         row.width_after = len(row.kept)
         if result.clusters and group in result.clusters:
             row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
@@ -106,7 +107,7 @@ def add_layer_errors(report: Report, structure: Structure, runner: Runner, sampl
     It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
     """
     pairs, around = zip(report.groups, structure.groups), Surroundings(structure)
-    last = {row.name: list(group.columns)[-1] for row, group in pairs if row.width_after < row.width - row.dead}
+    last = {row.name: list(group.columns)[-1] for row, group in pairs if 0 < row.width_after < row.width - row.dead}
     last = {name: x for name, x in last.items() if result.changed.isdisjoint((x.output, around.sum_of(x)))}
     layers = sorted(set(last.values()), key=lambda layer: layer.key)
     names = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
