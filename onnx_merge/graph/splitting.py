@@ -8,7 +8,7 @@ from ..arrays import Array
 from .export import storage_type
 from .kernels import Kernel, window_of
 from .layers import Layer
-from .net import Net
+from .net import Net, Node
 
 GEOMETRY = {"strides": 1, "dilations": 1, "pads": 0}  # each with its value for an axis that is left alone
 
@@ -23,15 +23,7 @@ def split(net: Net, layer: Layer, first: Array, second: Array) -> tuple[Layer, L
     net.rounded[weight] = storage_type(net, layer.weight_name(net))
     if size:
         late = np.arange(len(size)) == (len(size) - 1 if second.shape[2] > 1 else -1)
-        attrs = [
-            {
-                name: np.where(np.resize(mine, len(old)), old, plain).tolist()
-                for name, plain in GEOMETRY.items()
-                if (old := node.attrs.get(name))
-            }
-            | {"kernel_shape": np.where(mine, size, 1).tolist()}
-            for mine in (~late, late)
-        ]
+        attrs = [_geometry(node, size, axes) for axes in (~late, late)]
         shared = {name: value for name, value in node.attrs.items() if name == "auto_pad"}
         middle = net.add_node("Conv", [layer.input, weight], f"{layer.name}_first", **attrs[0], **shared)
         for name, value in attrs[1].items():
@@ -57,10 +49,8 @@ def split(net: Net, layer: Layer, first: Array, second: Array) -> tuple[Layer, L
 def split_embedding(net: Net, table: Layer, first: Array, second: Array) -> Layer:
     """From matrices `[rank, width]` and `[width, rank]`. Returns the MatMul, which takes the Gather's output name."""
     name, axis = table.weight_name(net), table.out_rank - 1
-    rows, weight = (
-        net.array(name).astype(np.float32),
-        net.add_constant(f"{name}_second", np.zeros(0, _type(net, table))),
-    )
+    rows = net.array(name).astype(np.float32)
+    weight = net.add_constant(f"{name}_second", np.zeros(0, _type(net, table)))
     net.rounded[weight] = storage_type(net, name)
     table.put(net, (table.key, 0), rows @ first.T)
     key = net.insert_after(table.key, "MatMul", weight)
@@ -68,6 +58,15 @@ def split_embedding(net: Net, table: Layer, first: Array, second: Array) -> Laye
     layer = replace(table, key=key, op="MatMul", kernel=kernel, input=net.nodes[key].inputs[0], inputs=len(first))
     layer.put(net, (key, 1), second.T)
     return layer
+
+
+def _geometry(node: Node, size: tuple[int, ...], axes: Array) -> dict[str, list[int]]:
+    """The attributes of a Conv that acts as `node` does along the marked `axes`, and leaves the others alone."""
+    attrs = {"kernel_shape": np.where(axes, size, 1).tolist()}
+    for name, plain in GEOMETRY.items():
+        if old := node.attrs.get(name):
+            attrs[name] = np.where(np.resize(axes, len(old)), old, plain).tolist()
+    return attrs
 
 
 def _type(net: Net, layer: Layer) -> np.dtype:
