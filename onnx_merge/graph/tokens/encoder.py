@@ -70,6 +70,7 @@ class Encoder:
         lengths: list[Count] = [flow.dim if isinstance(flow.dim, int) else length(b, start.values[0], start.axis)]
         sizes: list[str | None] = [None]
         merged: dict[str, str] = {}
+        live = {name for node in net.upstream(net.outputs) for name in node.outputs}
         for joint, before, after in zip(flow.joints, counts, counts[1:]):
             now, size = lengths[-1], sizes[-1]
             if after < before:
@@ -78,7 +79,7 @@ class Encoder:
                     free = b.Sub(now, [flow.protected])
                     free = b.Div(b.Add(free, b.Abs(free)), [2])
                     fewer = b.Div(b.Mul(free, [fewer]), [before - flow.protected])
-                match = matching.Matching(b, self._metric(b, joint), size, flow.protected, now, fewer)
+                match = matching.Matching(b, self._metric(b, joint, live), size, flow.protected, now, fewer)
                 for name in joint.values:
                     merged[name] = _turned(b, match.merge(_turned(b, name, joint), self._kind(name)), joint)
                 now, size = after if isinstance(now, int) else b.Sub(now, fewer), match.sizes
@@ -149,11 +150,14 @@ class Encoder:
     def _kind(self, name: str) -> int:
         return helper.np_dtype_to_tensor_dtype(self._seen.dtype[name])
 
-    def _metric(self, b: Builder, joint: Joint) -> str:
+    def _metric(self, b: Builder, joint: Joint, live: set[str]) -> str:
         """The keys summed over heads; the tokens themselves where the graph does not show the heads."""
         if (keys := attention.keys(self._flow.net, self._seen, joint.attention)) is None:
             return matching.to_float(b, _turned(b, joint.values[0], joint))
         name, (batch, heads, *rest) = keys
+        if name not in live:  # its block was removed; as many of the tokens' own channels cost the same to match
+            tokens = _turned(b, joint.values[0], joint)
+            return matching.to_float(b, part(b, tokens, 2, 0, self._seen.shape[name][rest[1]]))
         order = [axis - (axis > heads) for axis in (batch, *rest)]
         summed = b.ReduceSum(matching.to_float(b, name), axes=[heads], keepdims=0)
         return summed if order == [0, 1, 2] else b.Transpose(summed, perm=order)
