@@ -32,10 +32,11 @@ def is_widened(structure: Structure, group: Group) -> bool:
 
 
 def excess(structure: Structure, net: Net) -> str | None:
-    """By how much an edited net outgrows the loaded one, if that is more than new biases and names explain."""
+    """By how much an edited net outgrows the loaded one, if that is more than new biases, nodes and names explain."""
     before, after = export(structure.net), export(net)
     biases = sum(layer.units for layer in new_biases(structure))
-    names = NAME_BYTES * (len(structure.layers) + len(structure.trace.edits))
+    added = len(net.nodes) - len(structure.net.nodes)
+    names = NAME_BYTES * (len(structure.layers) + max(len(structure.trace.edits), added))
     old, new = (parts.weight_bytes + parts.model.ByteSize() for parts in (before, after))
     if after.params > before.params + biases:
         return f"from {before.params:,} to {after.params:,} parameters"
