@@ -119,7 +119,7 @@ class Options:
             ("cluster", str, lambda v: v in CLUSTERINGS, " or ".join(CLUSTERINGS)),
             ("task", str, lambda v: v in TASKS, f"one of {', '.join(TASKS)}"),
             ("effort", str, lambda v: v in EFFORTS, f"one of {', '.join(EFFORTS)}"),
-            ("moves", list, lambda v: v and all(x in MOVES for x in v), f"some of {','.join(MOVES)}"),
+            ("moves", list, lambda v: v and all(str(x) in MOVES for x in v), f"some of {','.join(MOVES)}"),
             ("provider", str, lambda v: True, "a name"),
             ("keep", list, lambda v: all(isinstance(x, str) for x in v), "a pattern or a list of patterns"),
             ("epsilon", Real, lambda v: 0 < v < 0.5, "between 0 and 0.5"),
