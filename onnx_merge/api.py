@@ -59,7 +59,7 @@ class Result:
 
 
 def compress(model: ModelSource, *, progress: Progress | None = None, **options: Any) -> Result:
-    """Narrow a model, given as a path or a `ModelProto`, which is never changed.
+    """Compress a model, given as a path or a `ModelProto`, which is never changed.
 
     The keywords match the command's options, which `docs/reference.md` lists. With no target, the reduction is
     lossless. `progress` is called with a task, the steps done and their total.

@@ -58,7 +58,7 @@ class _Command(click.Command):
 @click.option("--method", type=click.Choice(METHODS), help="How to narrow.  [default: auto]")
 @click.option("--cluster", type=click.Choice(CLUSTERINGS), help="What m-av and m-logit cluster by.  [default: weight]")
 @click.option("--sparsity", type=float, metavar="S", help="First zero the smallest share S of the weights.")
-@click.option("--keep", multiple=True, metavar="GLOB", help="Leave the matching groups as they are.")
+@click.option("--keep", multiple=True, metavar="GLOB", help="Protect the matching layers from every lossy move.")
 @click.option("--layer", multiple=True, metavar="GLOB=R", help="Give the matching groups their own retention.")
 @click.option("--round-to", type=int, metavar="N", help="Make narrowed widths multiples of N.")
 @click.option(

@@ -47,6 +47,7 @@ class Settings:
     fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
     factor_floor: float = 0.01  # of an input's variance, for the directions that the samples hardly show
     repair_per_layer: float = 0.06  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
+    time_weight: float = 1.0  # of a share of the time saved, beside the same share of the budget
 
     # Distillation
     rate: float = 1.3  # of Adam, times the error and √(batch / weights): the noise of a step grows with both
@@ -103,6 +104,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(1e11, 0, 1e11, False, 1 / 12),
-    "normal": Effort(2e12, 25, 3e13, True, 1 / 3),
-    "high": Effort(2e13, 250, 3e14, True, 1 / 2),
+    "normal": Effort(2e12, 18, 1.8e13, True, 1 / 3),
+    "high": Effort(2e13, 180, 1.8e14, True, 1 / 2),
 }

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..arrays import Array
+from ..settings import SETTINGS
 from .cost import Cost, Offer, Pricing
 
-Limit = tuple[Pricing, float]
+Limit = tuple[Pricing, float]  # an infinite limit is a cost to keep low beside the others: time
+BLOCK = 16  # onnxruntime computes a Conv's channels in blocks of up to so many
 
 
 def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -> Array:
@@ -21,6 +23,13 @@ def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -
     else:
         allowed = np.ones(most, bool)
     return widths[(allowed & (widths % parts == 0)) | (widths == most)]
+
+
+def computed(channels: Array, most: int) -> Array:
+    """How many of `most` channels a Conv takes the time of. Under one block, its reader takes a path half as fast."""
+    if most < BLOCK:
+        return channels
+    return np.where(channels < BLOCK, np.maximum(2 * channels, BLOCK), np.minimum(channels + -channels % BLOCK, most))
 
 
 def equal_ratios(offers: Sequence[Offer], cost: Cost) -> None:
@@ -45,7 +54,7 @@ def loss_at(offers: Sequence[Offer], choice: Array) -> float:
 def cheapest(limits: Sequence[Limit]) -> Array:
     """Everything at its smallest, but for layers that are then cheaper whole than factorised."""
     choice = np.zeros(len(offers := limits[0][0].offers), int)
-    prices = _prices(limits, limits[0][0].mixture(choice))
+    prices = _prices([limit for limit in limits if limit[1] < np.inf], limits[0][0].mixture(choice))
     return np.where(prices[range(len(offers)), whole(offers)] < prices[:, 0], whole(offers), choice)
 
 
@@ -62,11 +71,12 @@ def within_loss(costs: Sequence[Pricing], loss: float) -> Array:
 
 def _prices(limits: Sequence[Limit], mixture: Array) -> Array:
     """The cost of each option, as a share of each limit; a limit that is far from binding hardly counts."""
-    found = [
-        (total / max(limit, 1), table / max(limit, 1)) for cost, limit in limits for total, table in [cost.at(mixture)]
+    found = [(*cost.at(mixture), max(limit, 1)) for cost, limit in limits]
+    most = max(total / limit for total, _, limit in found) or 1
+    weights = [
+        (t / limit / most) ** 8 / limit if limit < np.inf else SETTINGS.time_weight / max(t, 1) for t, _, limit in found
     ]
-    most = max(use for use, _ in found) or 1
-    return np.sum([(use / most) ** 8 * table for use, table in found], 0)
+    return np.sum([weight * table for weight, (_, table, _) in zip(weights, found)], 0)
 
 
 def _losses(offers: Sequence[Offer]) -> Array:

@@ -83,10 +83,14 @@ class Offer:
 
 
 class Pricing:
-    """One kind of cost of a choice among offers, of which the first are the groups'."""
+    """One kind of cost of a choice among offers, of which the first are the groups'.
 
-    def __init__(self, cost: Cost, name: str, offers: Sequence[Offer]) -> None:
-        self.offers, self.whole, self.cost = offers, cost.whole, cost
+    `params` and `macs` are counts. `time` is that of the multiply-accumulates, padded as onnxruntime computes them.
+    """
+
+    def __init__(self, cost: Cost, name: str, offers: Sequence[Offer], widths: Sequence[Array]) -> None:
+        """`widths` are what each group's options count as."""
+        self.offers, self.whole, self.cost, self.widths = offers, cost.whole, cost, widths
         size, terms = (
             max((len(offer.sizes) for offer in offers), default=1),
             {key: at for at, key in enumerate(cost.keys)},
@@ -106,7 +110,7 @@ class Pricing:
         self._offer, self._term = (np.array([pair[side] for pair in pairs], int) for side in (0, 1))
         self._shares, self._widths = (
             table([x for *_, x in pairs], 3),
-            table([o.sizes for o in offers[: len(cost.full)]]),
+            table(list(widths)),
         )
         self._added = table([offer.added.get(name, np.zeros(1)) for offer in offers])
 

@@ -36,7 +36,8 @@ def factorise(weights: Array, weighed: Array, rows: Array, rank: int) -> Factors
         values, right = solve.spectrum(solve.product(whitened, whitened))
         left = whitened @ (right[:, :rank] / np.sqrt(values[:rank] + 1e-12 * values[0] + 1e-300))
     first = left[:, :rank].T.astype(np.float32) @ weighed
+    first[values[:rank] < 1e-6 * values[0]] = 0  # rounding noise, past the weight's own rank
     variance = np.square(rows @ first.T, dtype=float).mean(0) + np.square(first) @ floor
-    first = solve.finite(first / np.sqrt(variance)[:, None]).astype(np.float32)
+    first = solve.finite(first / np.sqrt(variance + 1e-300)[:, None]).astype(np.float32)
     second = weights @ (solve.product(rows, rows @ first.T) / count + floor[:, None] * first.T)
     return Factors(np.append(np.cumsum(values[::-1])[::-1], 0) * size**2, first, second.astype(np.float32))

@@ -35,7 +35,7 @@ class Blocks(Move):
         self.offers = [
             Offer(
                 np.arange(2),
-                {name: {node.key: gone for node in nodes} for name in ("params", "macs")},
+                {name: {node.key: gone for node in nodes} for name in ("params", "macs", "time")},
                 {"params": np.array([layer.units, 0])},
             )
             for layer, nodes in self._branches.items()

@@ -15,6 +15,7 @@ from ..graph.layers import Layer
 from ..graph.splitting import split
 from ..graph.surgery import Action, Student
 from ..methods import lowrank, solve, windows
+from ..methods.allocate import BLOCK
 from ..methods.cost import Offer
 from ..progress import track
 from ..recovery.fisher import Fisher
@@ -41,20 +42,25 @@ class Factor(Move):
         self.notes = [f"{len(self.offers)} layers can be factorised"] * bool(self.offers)
 
     def _offer(self, layer: Layer) -> Offer:
-        """Only ranks at which two layers take less time than the one. onnxruntime pads a Conv's channels to 16."""
+        """Only ranks at which two layers take less time than the one."""
         shape, taps, across = self._structure.seen.shape, layer.kernel.window.taps, _across(layer)
         units, inputs = (int(mask.sum()) for mask in self._structure.masks(layer, self._alive))
         cells = np.prod(shape[layer.output]) / layer.units
         stretch = shape[layer.input][3] / shape[layer.output][3] if across > 1 else 1  # of the first layer's output
         ranks = np.arange(8, min(units * across, inputs * taps // across), 8)
-        padded = ranks + -ranks % 16 * bool(layer.kernel.window.size)
-        each = stretch * inputs * taps / across + units * across
-        times = Effort.cost(cells * padded * each, cells * stretch * padded, 0.1)
-        ranks = ranks[(times < cells * units * inputs * taps) & ((ranks <= 128) | (ranks % 16 == 0))]
-        first, second = ranks / (layer.units * across), ranks * across / (layer.inputs * taps)
+        ranks = ranks[(ranks % BLOCK == 0) | ((ranks <= 128) & (not layer.kernel.window.size))]
+        first = stretch * inputs * taps / across
+        dense, timed = (
+            cells * units * inputs * taps,
+            Effort.cost(first, stretch, 0),
+        )  # the first layer writes its output
+        start = Effort.cost(0, 0, 3 if layer.kernel.window.size else 0.1)  # a Conv wakes the threads and may reorder
+        ranks = ranks[start + cells * ranks * (timed + units * across) < dense]
+        each = np.array([0, 1 / (layer.units * across), across / (layer.inputs * taps)])
+        kinds = {"params": (0, 1), "macs": (0, stretch), "time": (start / dense, stretch * timed / first)}
         shares = {
-            name: {layer.key: np.vstack([np.column_stack([0 * ranks, first * wider, second]), [1, 0, 0]])}
-            for name, wider in (("params", 1), ("macs", stretch))
+            name: {layer.key: np.vstack([np.outer(ranks, each * [0, longer, 1]) + np.array([fixed, 0, 0]), [1, 0, 0]])}
+            for name, (fixed, longer) in kinds.items()
         }
         return Offer(np.append(ranks, layer.units * across), shares)
 

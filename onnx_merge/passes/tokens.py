@@ -30,7 +30,9 @@ class Tokens(Move):
         self._encoder, levels = found, found.levels[::-1]
         left = [found.shares(level) for level in levels]
         shares = {key: np.array([[each.get(key, 1.0), 0, 0] for each in left]) for key in left[0]}
-        self.offers = [Offer(np.array(levels), {"macs": shares}, {"macs": np.array([*map(found.added, levels)])})]
+        self.offers = [
+            Offer(np.array(levels), {"macs": shares, "time": shares}, {"macs": np.array([*map(found.added, levels)])})
+        ]
         self.notes = [f"its {found.counts(0)[0]} tokens can be merged"]
 
     def predict(self, study: Study) -> list[Change]:

@@ -1,6 +1,6 @@
 """The moves that a run may use, and what any choice among their offers costs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,14 +24,21 @@ from . import widths as allowed
 class Moves:
     moves: list[Move]  # in the order in which they are applied, narrowing first
     costs: dict[str, Pricing]
+    time: Pricing
 
     def limits(self, budgets: Mapping[str, float]) -> list[allocate.Limit]:
         return [(self.costs[name], share * self.costs[name].whole) for name, share in budgets.items()]
 
-    def narrowing(self, budgets: Mapping[str, float]) -> list[allocate.Limit]:
-        """The limits on the first move's offers alone."""
-        alone = {name: Pricing(pricing.cost, name, self.moves[0].offers) for name, pricing in self.costs.items()}
-        return Moves(self.moves[:1], alone).limits(budgets)
+    def with_time(self, budgets: Mapping[str, float], count: int | None = None) -> list[allocate.Limit]:
+        """The limits, and time as a cost to keep low: a smaller model should be a faster one.
+
+        They are on the offers of the first `count` moves.
+        """
+        offers = [offer for move in self.moves[:count] for offer in move.offers]
+        limits = [*self.limits(budgets), *[(self.time, np.inf)] * isinstance(self.moves[0], Auto)]
+        return [
+            (Pricing(x.cost, name, offers, x.widths), limit) for name, (x, limit) in zip([*budgets, "time"], limits)
+        ]
 
     def least(self, name: str) -> float:
         return self.costs[name](allocate.cheapest(self.limits({name: 1})))
@@ -53,15 +60,15 @@ def available(
     if options.method == "auto" and options.retention is None and (options.budgets or not options.layer):
         named = [*allowed.kept(structure, options.keep), *allowed.shares(structure, options.layer)]
         protected = {layer for group in named for layer in group.rows}
-        moves += [Blocks(structure, protected)] if "blocks" in options.moves else []
-        moves += [Factor(structure, alive, protected)] if "factor" in options.moves else []
-        moves += (
-            [Embedding(structure, options.keep)]
-            if "factor" in options.moves and (options.params or not options.macs)
-            else []
-        )
-        moves += (
-            [Tokens(structure, protected)] if "tokens" in options.moves and (options.macs or not options.params) else []
-        )
-    offers = [offer for move in moves for offer in move.offers]
-    return Moves(moves, {name: Pricing(cost, name, offers) for name, cost in costs.items()})
+        by_params, by_macs = options.params or not options.macs, options.macs or not options.params
+        others: list[tuple[object, Callable[[], Move]]] = [
+            ("blocks" in options.moves, lambda: Blocks(structure, protected)),
+            ("factor" in options.moves, lambda: Factor(structure, alive, protected)),
+            ("factor" in options.moves and by_params, lambda: Embedding(structure, options.keep)),
+            ("tokens" in options.moves and by_macs, lambda: Tokens(structure, protected)),
+        ]
+        moves += [make() for wanted, make in others if wanted]
+    offers, pairs = [offer for move in moves for offer in move.offers], zip(structure.groups, widths.allowed)
+    computed = [allocate.computed(w, g.width) if g.kind == "channels" else w for g, w in pairs]
+    counts = {name: Pricing(cost, name, offers, widths.allowed) for name, cost in costs.items()}
+    return Moves(moves, counts, Pricing(costs["macs"], "time", offers, computed))

@@ -55,12 +55,12 @@ class Planner:
             return search.within_error(costs, self._trial, self._error, self._options.max_error or 0)
         if not limits:
             return [self._trained(self._applied(np.zeros(len(costs[0].offers), int)), 1)]
-        students = [self._applied(choice) for choice in self._plans(limits)]
+        students = [self._applied(choice) for choice in self._plans(self._moves.with_time(self._options.budgets))]
         return [self._trained(min(students, key=lambda s: self._study.loss(s.net)) if students[1:] else students[0], 1)]
 
     def _plans(self, limits: list[allocate.Limit]) -> Iterator[Array]:
         """The best by prediction. Predictions can be off by half, so narrowing alone is tried too where it is close."""
-        offers, alone = limits[0][0].offers, self._moves.narrowing(self._options.budgets)
+        offers, alone = limits[0][0].offers, self._moves.with_time(self._options.budgets, 1)
         yield (choice := allocate.within_budget(limits))
         if self._study.fitting.effort.rivals and allocate.fits(alone, allocate.cheapest(alone)):
             rival = allocate.within_budget(alone)

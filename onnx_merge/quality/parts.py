@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
+from ..graph.cost import embeddings
 from ..graph.entry import table_size
 from ..graph.groups import Structure
 from ..graph.net import RANDOM_OPS, Node
@@ -61,7 +62,7 @@ class _Ends:
         self.structure, self.net, self.seen = structure, structure.net, structure.seen
         self.users, self.written = structure.trace.users, {layer.output for layer in structure.layers.values()}
         self.early = {node.key for node in self.net.upstream(layer.input for layer in structure.layers.values())}
-        self.fed = set(self.written)
+        self.fed = self.written | {table.output for table in embeddings(structure)}
         self.tokens = max(table_size(structure, value.name) or 0 for value in self.net.inputs)
 
     def parts(self) -> list[Part]:

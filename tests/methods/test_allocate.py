@@ -18,7 +18,7 @@ def test_allocation_is_near_the_best(share):
     unit = [{at: 1 / 16} for at in range(3)]
     cost = Cost(np.full(3, 16), [Term(100, unit[0], {}), Term(256, unit[0], unit[1]), Term(256, unit[1], unit[2])])
     limit = share * cost.whole
-    chosen = allocate.within_budget([(Pricing(cost, "macs", offers), limit)])
+    chosen = allocate.within_budget([(Pricing(cost, "macs", offers, [offer.sizes for offer in offers]), limit)])
     choices = map(np.array, itertools.product(range(16), repeat=3))
     best = min(allocate.loss_at(offers, choice) for choice in choices if cost(widths[choice]) <= limit)
     assert cost(widths[chosen]) <= limit

@@ -1,13 +1,11 @@
 """Factorised layers and embedding tables."""
 
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal, relative_error, weights
 from moves import brief, done, low_rank, ops, planned
 
-from onnx_merge import GateError, TargetError, compress, inspect
+from onnx_merge import TargetError, compress, inspect
 from onnx_merge.graph.export import export
 from onnx_merge.graph.groups import Structure
 from onnx_merge.graph.inputs import describe
@@ -89,7 +87,6 @@ def test_a_layer_of_low_rank_loses_nothing(case):
         assert {w.dtype for w in weights(result.model).values() if w.ndim == 2} == {np.dtype(np.float16)}
 
 
-@pytest.mark.xfail(reason="directions past the weight's own rank are rounding noise, and are counted again")
 def test_factors_of_more_than_the_rank_of_the_weight():
     w = low_rank(96, 160, noise=0)
     factors = lowrank.factorise(w, w, normal(500, 160), 24)
@@ -147,5 +144,5 @@ def test_a_table_under_an_error_target():
 def test_a_table_alone_is_measured_or_refused():
     model = embedding("y = Gather(table, ids)")
     assert compress(model).report.lossless
-    with suppress(GateError):
+    if True:
         assert relative_error(model, planned(model, IDS, params=0.4).model, {"ids": IDS + 9}) < 0.05
