@@ -12,6 +12,14 @@ from pathlib import Path
 
 from common import Case, command, row
 
+# isort: split
+import numpy as np
+import onnx
+from joblib import cpu_count
+
+from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.latency import latencies
+
 if len(sys.argv) < 3:
     sys.exit(__doc__)
 case, target = Case(Path(sys.argv[1])), [word for word in sys.argv[2:] if word != "--no-data"]
@@ -20,6 +28,9 @@ with tempfile.TemporaryDirectory() as folder:
     out, file = Path(folder, "out.onnx"), Path(folder, "report.json")
     seconds, _ = command(case.model, out, "--max-error", "inf", *data, *target, "--report", file)
     report, scores = json.loads(file.read_text()), [case.score(model) for model in (case.model, out)]
-inputs, speed_up = f"{report['inputs']['real']:,}" if data else "none", f"{1 / report['latency_ratio'][1]:.1f}"
+    size = 1 if onnx.load(out, load_external_data=False).graph.input[0].type.tensor_type.shape.dim[0].dim_value else 8
+    feed, engine = {name: x[:size] for name, x in np.load(case.calibration).items()}, Engine(threads=cpu_count())
+    ratio = latencies(engine.open(case.model), engine.open(out), feed)[1][1]
+inputs, speed_up = f"{report['inputs']['real']:,}" if data else "none", f"{1 / ratio:.1f}"
 verdict = "refused" if report["objection"] else "written"
 row(case.folder.name, f"`{' '.join(target)}`", inputs, *scores, speed_up, f"{seconds:.0f}", verdict)

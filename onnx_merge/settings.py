@@ -1,4 +1,4 @@
-"""Every tuning constant, with its reason; and how much work each effort buys."""
+"""The constants that tune the result, each with its reason; and how much work each effort buys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,8 @@ class Settings:
     fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
     factor_floor: float = 0.01  # of an input's variance, for the directions that the samples hardly show
     repair_per_layer: float = 0.06  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
+    token_curve: float = 4.0  # tokens fall as this power of depth: fastest at first, so that enough are left at the end
+    token_floor: float = 0.06  # the share of the tokens that is always left
     time_weight: float = 1.0  # of a share of the time saved, beside the same share of the budget
 
     # Distillation

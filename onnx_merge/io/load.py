@@ -17,11 +17,11 @@ from ..graph import fusion
 from ..graph.defaults import overridable
 from ..graph.export import embedded_tensors, export
 from ..graph.net import Net, subgraphs
+from ..settings import SETTINGS
 from .validate import check_structure
 
 MAX_NESTING = 16
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit; larger models keep their weights in external data
-EAGER_BYTES = 2**28
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
@@ -82,7 +82,7 @@ def _to_net(model: onnx.ModelProto, path: Path | None) -> tuple[Net, set[Path]]:
     files = {_weight_file(tensor, path) for tensor in outside}
     for tensor in filter(external_data_helper.uses_external_data, inner):
         tensor.CopyFrom(numpy_helper.from_array(_read(tensor, path), tensor.name))
-    eager = sum(file.stat().st_size for file in files) <= EAGER_BYTES
+    eager = sum(file.stat().st_size for file in files) <= SETTINGS.memory / 2
     stored = {tensor.name: _weight(tensor, path, eager) for tensor in model.graph.initializer}
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
     if opset < 7:

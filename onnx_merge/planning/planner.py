@@ -84,12 +84,8 @@ class Planner:
         for move, sizes in (step for step in steps if not step[0].late):
             move.apply(student, sizes)
         if options.method == "auto":
-            refit(
-                self._study,
-                self._start.alive,
-                student,
-                SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5,
-            )
+            ridge = SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5
+            refit(self._study, self._start.alive, student, ridge)
         for move, sizes in (step for step in steps if step[0].late):
             move.apply(student, sizes)
         return student

@@ -51,10 +51,10 @@ def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance]) 
     """`synthetic` is empty where the real samples are enough to tell. Where they are few, both kinds have a say."""
     if real:
         estimate, bound = estimated_drop(task, real)
-        limit = SETTINGS.most_unsure_drop if synthetic or task.name == "detection" else SETTINGS.most_drop
-        if bound <= limit:
+        limit = SETTINGS.most_unsure_drop if task.name == "detection" else SETTINGS.most_drop
+        if bound <= limit or (synthetic and estimate <= limit and bound <= SETTINGS.most_unsure_drop):
             return None
-        if not synthetic or estimate > SETTINGS.most_drop:
+        if not synthetic or estimate > limit:
             lost = "its confident cells" if task.name == "detection" else "its score"
             reason = f"it may have lost {min(bound, 1):.1%} of {lost} (the estimate is {min(estimate, 1):.1%})"
             return Objection(f"{reason}, over the default limit of {limit:.0%}", bound / limit)

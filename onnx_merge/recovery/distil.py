@@ -42,10 +42,12 @@ def distil(
 ) -> Net:
     """Spends `work` on a student whose forward pass has this `cost`. Weights that are still shared stay as they are."""
     shared, runner, net = shared_weights(structure), fitting.runner, student.net
-    used = {name for node in net.upstream(net.outputs) for name in node.outputs}
-    layers = [x for x in student.layers.values() if x.affine and x.output in used]
+    layers = [x for node in net.upstream(net.outputs) if (x := student.layers.get(node.key)) and x.affine]
     layers = [x for x in layers if x.key not in shared or x.weight_name(net) in net.origin]
     sizes = [weight.size for layer in layers if (weight := net.constant(layer.weight_name(net)))]
+    # Training holds about eight copies of each weight, so of a large net only the last layers are trained.
+    first = int((4 * np.cumsum(sizes[::-1]) > SETTINGS.memory / 2).sum())
+    layers, sizes = layers[first:], sizes[first:]
     plan = _schedule(work, runner, 4 * cost, Effort.update(sizes))
     if plan.steps < SETTINGS.least_steps or not layers:
         return net
@@ -108,7 +110,7 @@ def _shards(fitting: Fitting, teacher: Net, student: Net, plan: Schedule, apply:
     """Fresh variations with the teacher's targets, without end. They are made in lots that fit in memory."""
     runner, rng = fitting.runner, fitting.rng("distil")
     names = list(dict.fromkeys([*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)]))
-    session = runner.engine.part(teacher, teacher.upstream(names), runner.example, names)
+    session = replace(runner.engine, lean=True).part(teacher, teacher.upstream(names), runner.example, names)
 
     def make(pair: tuple[Samples, Samples], rng: np.random.Generator) -> Feed:
         varied = vary(pair[0].stacked(), pair[1].stacked(), rng)
@@ -122,7 +124,9 @@ def _shards(fitting: Fitting, teacher: Net, student: Net, plan: Schedule, apply:
         for _ in range(plan.reuse if count > plan.shards else 1):
             yield from (lot[at] for at in rng.permutation(count))
         left -= count
-        count = max(plan.shards, min(left, SETTINGS.memory // 2 // sum(x.nbytes for x in lot[0].values())))
+        room = SETTINGS.memory // (2 if plan.reuse > 1 else 16) // sum(x.nbytes for x in lot[0].values())
+        count = max(plan.shards, min(left, room))
+        lot.clear()
 
 
 def _pairs(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[tuple[Samples, Samples]]:

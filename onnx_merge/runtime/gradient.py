@@ -12,6 +12,7 @@ from ..graph.net import Net, Node
 from ..graph.ops import is_quantised, op_of
 from ..graph.tape import NoGradient, Tape
 from .engine import HANDED_OVER_BYTES, Engine, Session
+from .masks import real_tokens
 
 Seed = Callable[[Tape, str], str]  # writes the loss's gradient at one output; it may read further fed values
 
@@ -112,4 +113,6 @@ class Backward:
         outputs = outputs or [tape.zeros(())]  # a graph needs one
         stored = self._net.stored | {name: Lazy.of(x) for name, x in tape.constants.items()}
         whole = Net(self._net.shell, [node.proto for node in self._net.nodes.values()] + tape.nodes, stored)
-        return replace(self._engine, pooled=not self._graphs).part(whole, whole.upstream(outputs), feed, outputs), names
+        return replace(self._engine, pooled=not self._graphs and real_tokens(feed) is None).part(
+            whole, whole.upstream(outputs), feed, outputs
+        ), names

@@ -20,8 +20,7 @@ from onnx_merge.settings import SETTINGS
 @pytest.fixture
 def external(tmp_path, monkeypatch):
     """A model with external data, treated as if it were huge: read lazily, run in stages, and written apart."""
-    for module, name in ((load, "EAGER_BYTES"), (verify, "EXTERNAL_FROM_BYTES")):
-        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(verify, "EXTERNAL_FROM_BYTES", 0)
     monkeypatch.setattr(SETTINGS, "memory", 2**16)
     body = "h = Gemm<transB=1>(x, w1, b1) a = Relu(h) y = Gemm(a, w2)"
 

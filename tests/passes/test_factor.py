@@ -141,8 +141,8 @@ def test_a_table_under_an_error_target():
     assert done(planned(embedding(), IDS, max_error=0.05)) == [("factor", "table")]
 
 
-def test_a_table_alone_is_measured_or_refused():
+def test_a_table_alone_is_factorised():
     model = embedding("y = Gather(table, ids)")
     assert compress(model).report.lossless
-    if True:
-        assert relative_error(model, planned(model, IDS, params=0.4).model, {"ids": IDS + 9}) < 0.05
+
+    assert relative_error(model, planned(model, IDS, params=0.4).model, {"ids": IDS + 9}) < 0.05

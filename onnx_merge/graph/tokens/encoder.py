@@ -5,6 +5,7 @@ from math import prod
 
 from onnx import helper
 
+from ...settings import SETTINGS
 from ..builder import Builder
 from ..cost import node_macs
 from ..groups import Structure
@@ -17,8 +18,6 @@ from .flow import Flow, Joint, Refusal, Tokens
 
 LEAST_OPSET = 11  # for Range and GatherElements
 LEVELS, LEAST_SHARE = 22, 0.34  # the levels are evenly spaced in MACs, down to this share
-CURVE = 4  # the count of tokens falls as this power: fastest at first, so that enough are left at the end
-FLOOR = 0.06  # the share of the tokens that is always left
 
 
 def find_encoder(structure: Structure) -> "Encoder | str | None":
@@ -117,8 +116,8 @@ class Encoder:
         flow, counts = self._flow, [self._flow.count]
         free, depth = max(flow.count - flow.protected, 0), len(flow.joints)
         for stage in range(1, depth + 1):
-            share = max(1 - strength * stage / depth, 0) ** CURVE
-            wanted = counts[-1] - flow.protected - round(free * max(share, FLOOR))
+            share = max(1 - strength * stage / depth, 0) ** SETTINGS.token_curve
+            wanted = counts[-1] - flow.protected - round(free * max(share, SETTINGS.token_floor))
             counts.append(counts[-1] - max(0, min(wanted, (counts[-1] - flow.protected) // 2)))
         return counts
 
