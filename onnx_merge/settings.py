@@ -106,6 +106,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(1e11, 0, 1e11, False, 1 / 12),
-    "normal": Effort(2e12, 18, 1.8e13, True, 1 / 3),
-    "high": Effort(2e13, 180, 1.8e14, True, 1 / 2),
+    "normal": Effort(1.5e12, 16, 1.8e13, True, 1 / 3),
+    "high": Effort(1.5e13, 160, 1.8e14, True, 1 / 2),
 }

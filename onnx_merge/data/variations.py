@@ -54,7 +54,7 @@ def _side(x: Array) -> int | None:
 
 
 def _move(x: Array, axes: tuple[int, int], rng: np.random.Generator, photographs: bool = False) -> None:
-    """Shift, zoom and mirror photographs, in place. Other pictures may be centred signs: half of them shift a little."""
+    """Shift, zoom and mirror photographs, in place. Other pictures may be centred signs: half shift a little."""
     for chunk in np.array_split(x, min(len(x), 16 if photographs else 6)):
         zoom = np.exp(rng.uniform(-1, 1) * SETTINGS.zoom) if photographs else 1
         for axis in axes if photographs or rng.random() < 0.5 else ():

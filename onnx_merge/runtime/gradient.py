@@ -113,6 +113,5 @@ class Backward:
         outputs = outputs or [tape.zeros(())]  # a graph needs one
         stored = self._net.stored | {name: Lazy.of(x) for name, x in tape.constants.items()}
         whole = Net(self._net.shell, [node.proto for node in self._net.nodes.values()] + tape.nodes, stored)
-        return replace(self._engine, pooled=not self._graphs and real_tokens(feed) is None).part(
-            whole, whole.upstream(outputs), feed, outputs
-        ), names
+        pooled = not self._graphs and real_tokens(feed) is None  # a pool for each of several shapes would add up
+        return replace(self._engine, pooled=pooled).part(whole, whole.upstream(outputs), feed, outputs), names
