@@ -34,7 +34,7 @@ def conv(attributes, size, body="y = Conv<@>(x, w, b)", **extra):
     model = build(
         f"(float[N,{channels},{sides}] x) => (float[N,96{free}] y)", body.replace("@", attributes), **constants
     )
-    return model, normal(40, channels, *[(12,), (6, 7), (4, 4, 3)][len(size) - 1])
+    return model, normal(24, channels, *[(240,), (20, 23), (7, 8, 6)][len(size) - 1])  # large enough to gain time
 
 
 CASES = {
