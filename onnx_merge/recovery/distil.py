@@ -49,7 +49,8 @@ def distil(
     first = int((4 * np.cumsum(sizes[::-1]) > SETTINGS.memory / 2).sum())
     layers, sizes = layers[first:], sizes[first:]
     plan = _schedule(work, runner, 4 * cost, Effort.update(sizes))
-    if plan.steps < SETTINGS.least_steps or not layers:
+    held = sum(weight.nbytes for weight in structure.net.stored.values())  # the teacher, which runs whole
+    if plan.steps < SETTINGS.least_steps or not layers or held > 4 * SETTINGS.memory:
         return net
     loss = fitting.loss.including(find_hints(structure, fitting.loss.task), structure, runner, fitting.samples)
     loss = replace(loss, terms={name: term for name, term in loss.terms.items() if name not in student.changed})
