@@ -146,7 +146,7 @@ def encoder(attention="computed", feed_forward="erf", ending="first", dtype=np.f
         OUT = Add(z, sum) """
     for at in range(depth):
         own = {*re.findall(r"(\w+)(?=(?:, \w+)* = )", layer), "wq", "wk", "wv", "wo", "w1", "w2", "b1", "packed"}
-        names = {name: f"{name}_{at}" for name in own} | {"IN": f"x{at}", "OUT": f"x{at + 1}"}
+        names = {name: f"{name}_{at}" for name in sorted(own)} | {"IN": f"x{at}", "OUT": f"x{at + 1}"}
         constants |= {new: constants[name] for name, new in names.items() if name in constants}
         body += re.sub(r"\w+", lambda word, names=names: names.get(word[0], word[0]), layer)
     body += f"e = LayerNormalization(x{depth}, scale) {ENDINGS[ending]} y = MatMul(z, head)"
