@@ -18,7 +18,7 @@ from .graph.surgery import Student, narrow
 from .io.load import Loaded, ModelSource, load
 from .options import Options
 from .passes import quantize
-from .planning import targets
+from .planning import advice, targets
 from .planning.builder import Builder
 from .planning.flat import FlatBuilder, sparing
 from .planning.moves import Moves
@@ -94,7 +94,7 @@ def _compress(
         if report.lossless:
             jury.check_exact(result.net, structure.seen.has_half)
         else:
-            targets.enforce(verdict, moves, options)
+            advice.enforce(verdict, moves, options)
         verified = verify(whole.structure, bench, _folded(model, result), whole.feeds, report.lossless)
         if (speedup := 1 / verified.latency_ratio[1]) >= (options.speedup or 0):
             break
@@ -109,7 +109,7 @@ def _compress(
     if planner:
         build.add_search(report, planner, result)
     gain = speedup / timer.speedup(result.net) if result.int8 else None
-    report.remarks += targets.remarks(verdict, gain, report.lossless, options)
+    report.remarks += advice.remarks(verdict, gain, report.lossless, options)
     report.seconds = perf_counter() - started
     return Outcome(report, verified, loaded.weight_files)
 

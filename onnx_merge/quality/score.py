@@ -1,6 +1,6 @@
 """A candidate's score beside the original's: by labels, by the user's function, or as an estimate."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from math import ceil, isfinite
@@ -8,20 +8,18 @@ from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
-from scipy.special import log_softmax, softmax
 
 from ..arrays import Array
 from ..errors import DataError, UsageError, callers
 from ..graph.net import Net
-from ..methods import windows
 from ..runtime.engine import Session
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from . import gate
-from .judge import Judge, Reference
+from .judge import Judge
+from .labelled import Labelled
 from .labels import Labels
-from .task import Values, padding, read
 
 LUCK = 1 + 0.43 / SETTINGS.doubt  # a model planned for just the limit would fail every other verdict
 UNSEEN = 3  # ruined samples added to a variance, so that a flawless run has the bound of the exact binomial
@@ -97,91 +95,28 @@ class Custom:
         return (drop := self.verdict(net).drop), drop
 
 
-class _Labelled:
-    """Some samples with their labels, and the original's outputs on them as rows."""
-
-    def __init__(self, runner: Runner, net: Net, labels: Labels, samples: Samples) -> None:
-        groups = Samples(item for item in samples.items if item in labels.of).alike()
-        batches = [batch for group in groups for batch in runner.batches(group)]
-        self._labels, self._reference = labels, Reference(runner.engine, net, [labels.name], batches)
-        self.truth = np.array([labels.of[item] for group in groups for item in group.items])
-        self.old, self.counts = self._rows(iter(self._reference))
-
-    def outputs(self, net: Net) -> Array:
-        return self._rows(self._reference.run(net))[0]
-
-    def _rows(self, found: Iterator[Values]) -> tuple[Array, Array]:
-        """`[samples, cells, classes]` or `[samples, targets]`; and `[samples, cells]`, which is 0 at padding."""
-        part, name, rows, counts = self._labels.part, self._labels.name, [], []
-        for values in found:
-            rows.append(np.ravel(values[name]) if part is None else windows.rows(read(part, values), part.axis))
-            counts.append(np.ones(len(rows[-1])) if part is None else padding(part, values).ravel())
-        y, real = np.concatenate(rows), np.concatenate(counts)
-        if part and y.size == self.truth.size:  # each value is a logit of its own
-            y, real = np.stack([0 * y + part.squashed / 2, y], -1).reshape(-1, 2), real.repeat(y.shape[1])
-        if len(y) != self.truth.size:
-            raise DataError(f"the samples have {self.truth.size:,} labels in all, for {len(y):,} values of '{name}'")
-        return y.reshape(*self.truth.shape, *y.shape[1:]), real.reshape(self.truth.shape).astype(float)
-
-    def merits(self, y: Array) -> Array:
-        """For each sample; their mean is the score."""
-        if self._labels.part:
-            return 100 * ((y.argmax(-1) == self.truth) * self.counts).sum(1) / self.counts.sum(1).mean()
-        spread = self.truth.var(0)  # each target counts alike, as in scikit-learn
-        errors = np.nan_to_num(np.square(y - self.truth), nan=np.inf, posinf=np.inf)
-        return 100 - 100 * (errors[:, spread > 0] / spread[spread > 0]).mean(1)
-
-
 class Measured:
     """Top-1 or R². Each sample gives a paired difference, so most of the sampling noise cancels."""
 
     def __init__(self, runner: Runner, net: Net, labels: Labels, validation: Samples, test: Samples) -> None:
-        self._name, self._test = "top-1" if labels.part else "R²", _Labelled(runner, net, labels, test)
-        self._validation = cache(lambda: _Labelled(runner, net, labels, validation))
-        before, chance, t = self._test.merits(self._test.old).mean(), 0.0, self._test
-        if labels.part:
-            said, true = (
-                np.bincount(x.ravel(), t.counts.ravel(), t.old.shape[-1]) for x in (t.old.argmax(-1), t.truth)
-            )
-            chance = 100 * float(said @ true) / t.counts.sum() ** 2
-        if not before > chance + 0.1 * (100 - chance):  # then no model could lose anything
-            raise DataError(
-                f"the original's {self._name} on these labels is {before:.1f}, and guessing gives {chance:.1f}; check "
-                "their order and their numbering, and that the inputs are scaled as in training"
-            )
+        self._test = Labelled(runner, net, labels, test)
+        self._validation = cache(lambda: Labelled(runner, net, labels, validation))
+        self._test.check_better_than_chance()
 
     def verdict(self, net: Net) -> Drop:
         before, after = (self._test.merits(y) for y in (self._test.old, self._test.outputs(net)))
         drop, noise = float((before - after).mean()), self._noise(float((before - after).var()))
-        return Drop(self._name, False, before.mean(), after.mean(), drop, drop - noise, drop + noise, len(before))
+        return Drop(self._test.name, False, before.mean(), after.mean(), drop, drop - noise, drop + noise, len(before))
 
     def outlook(self, net: Net) -> tuple[float, float]:
-        """For classes, the original's probabilities stand in for the labels, which leaves far less noise."""
         held = self._validation()
-        new = held.outputs(net)
-        if self._name == "R²":
-            lost = held.merits(held.old) - held.merits(new)
-            return float(lost.mean()), float(lost.mean()) + LUCK * self._noise(float(lost.var()))
-        p, tops = _calibrated(held.old, held.truth), [y.argmax(-1)[..., None] for y in (held.old, new)]
-        changed = (tops[0] != tops[1])[..., 0] * held.counts / held.counts.sum(1).mean()
-        lost, won = (100 * np.take_along_axis(p, top, -1)[..., 0] * changed for top in tops)
-        drop = float((lost - won).sum(1).mean())
-        return drop, drop + LUCK * self._noise(100 * float(((lost + won).sum(1) * changed.sum(1)).mean()))
+        lost, squares = held.expected_losses(held.outputs(net))
+        drop = float(lost.mean())
+        return drop, drop + LUCK * self._noise(float(squares.mean()) - drop**2)
 
     def _noise(self, variance: float) -> float:
-        count = len(self._test.truth)
+        count = len(self._test.items)
         return SETTINGS.doubt * (variance / count + UNSEEN * (100 / count) ** 2) ** 0.5
-
-
-def _calibrated(scores: Array, truth: Array) -> Array:
-    """Probabilities by temperature scaling (Guo et al., 2017). Two made-up errors keep it finite."""
-    scores, smooth = scores / (scores.std(-1).mean() or 1), 2 / (truth.size + 2)
-
-    def likelihood(sharpness: float) -> float:
-        logs = log_softmax(sharpness * scores, -1)
-        return (1 - smooth) * np.take_along_axis(logs, truth[..., None], -1).mean() + smooth * logs.mean()
-
-    return softmax(max(np.geomspace(0.1, 100, 31), key=likelihood) * scores, -1)
 
 
 def check_count(tested: int, given: int, limit: float | None) -> None:
