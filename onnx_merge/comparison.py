@@ -59,7 +59,7 @@ def compare(source: ModelSource, options: Options, engine: Engine, other: ModelS
         )
     bench, data = Bench(engine, loaded, timed_feed(model), 1), _samples(model, options)
     paired = replace(model, runner=_runner(model, second, pairing, engine), parts=pairing.parts)
-    jury = convene(paired, bench, pairing.net, data, options)
+    jury = convene(paired, bench, pairing.net, data, options, {})
     verdict = jury.verdict(pairing.other)
     if options.max_drop and verdict.refusal:
         raise GateError(verdict.refusal.reason)

@@ -81,6 +81,7 @@ def _compress(
     report.remarks += remarks
     lossy, scored = targets.is_lossy(structure, widths, moves, options), options.labels is not None or options.max_drop
     data, jury = gather(model, bench, options, bool(lossy or options.sparsity or options.quantize or scored))
+    report.remarks += data.remarks
     cut = Student(narrow(exact.net, structure, exact.alive), exact.alive, macs=model.costs["macs"](widths.live))
     attempts, planner = iter([iter([cut])]), None
     if lossy or options.quantize:

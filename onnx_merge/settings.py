@@ -11,6 +11,7 @@ class Settings:
     # Samples
     samples: int = 10_000  # read by default: more change no score
     test_share: float = 0.15  # of the real samples, for the verdict alone
+    least_real: int = 16  # of fewer, none can be spared for the verdict
     least_test: int = 64  # fewer cannot show a loss of 5%
     most_held_out: int = 1500  # then sampling noise is under the loss that matters
     enough_real: int = 1000  # fewer are topped up with variations; with more, these only blur the statistics
@@ -18,11 +19,14 @@ class Settings:
     blend: float = 0.5  # the most of a second sample that a variation takes in
     zoom: float = 0.4  # the logarithm of the most that a photograph is scaled by
     trial_samples: int = 8  # enough to see whether outputs vary, or units are stuck
+    copy_distance: float = 0.02  # samples are copies within this share of the distance between independent neighbours
+    frequent_copies: int = 10  # times the usual number of copies: such a sample matters too much not to be fitted
 
     # Synthetic inputs
     layer_spread: tuple[float, float] = (0.7, 3.0)  # the deviation of a trained dense layer's pre-activations
     chroma: float = 0.45  # the part of a photograph's colour that one channel has for itself
     leaves: int = 48  # shapes in a picture: edges and flat regions, which 1/f noise lacks
+    echoes: int = 4  # passes of noise through an autoencoder; after fewer, its residual is far over the real one
     steering_steps: int = 3  # towards a class, so that its features fire
     steering_size: float = 0.3  # of each step, in deviations of the input
 
@@ -34,6 +38,18 @@ class Settings:
     stream_weight: float = 3.0  # of all residual sums together, which keep each block close to its original
     rare_share: float = 0.2  # a class of lower mean probability stands out from a background
     background_weight: float = 1e-4  # of a cell beside a confident one; it keeps false detections down
+
+    # What an output is: docs/gate.md
+    least_embedding: int = 32  # values; fewer are always read one by one
+    unlike_scales: float = 10.0  # columns whose spreads differ by this factor have unlike units
+    most_logit_spread: float = 50.0  # training never spreads scores so far, so such values are quantities
+    copy_share: float = 0.25  # an output copies an input if their difference has less than this share of its variance
+    rare_class: float = 0.5  # of an equal share of the answers; a rarer class is raised to that in the fit
+    first_look: int = 192  # samples that show whether any class may be rare
+    probes: tuple[int, int] = (128, 6000)  # the least and the most variations that rare classes are judged on
+    probe_work: float = 4e9  # buys more than the least
+    near_misses: int = 16  # the least number of samples that stand for a rare class: its own, and the nearest others
+    jitter: float = 0.5  # the most that a variation of those moves, in differences of two other samples
 
     # Ranking and the refit
     ridge: float = 1e-3  # the least, as a share of each column's variance
@@ -62,11 +78,15 @@ class Settings:
     # The gate: docs/gate.md
     most_drop: float = 0.05  # of the score, on real inputs
     most_unsure_drop: float = 0.1  # where they are too few; and of a detector's confident cells
+    most_single_drop: float = 0.07  # as estimated for one output or class, so that its true drop stays under 10%
+    single_per_point: float = 0.03  # under --max-drop, one output or class may lose three times what their mean may
+    least_shown: int = 20  # samples of a class; classes with fewer are judged together
     doubt: float = 1.28  # standard errors added to an estimate: one-sided 90%
     drop_per_flip: float = 0.4  # no estimate of the drop is trusted below this share of the disagreement
     drop_per_square: float = 0.33  # of an embedding's score, for each unit of squared error
     least_confident_cells: int = 200  # a detector is judged on at least so many
     synthetic_error: float = 0.25  # on the worst family of synthetic inputs
+    echoed_error: float = 0.12  # an autoencoder's own outputs show about half of the error that real inputs do
 
 
 SETTINGS = Settings()

@@ -97,7 +97,8 @@ def test_integer_weights_and_products_count(body):
     report = compare(first, other, data=X[:64], task="regression")
     assert (report.before.params, report.after.params, report.before.macs, report.after.macs) == (20, 21, 20, 20)
     singly = np.concatenate([run(other, {"x": row[None]})[0] for row in X[:64]])
-    assert report.error == pytest.approx(error(X[:64] @ W, singly), rel=1e-3)
+    scale = (X[:64] @ W).std(0)
+    assert report.error == pytest.approx(error(X[:64] @ W / scale, singly / scale), rel=1e-3)
 
 
 def test_a_constant_output_is_noted_only_if_it_differs():

@@ -1,9 +1,12 @@
 """Splits the samples, and sets up their judges."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from math import prod
 
-from ..arrays import Feed
+from ..arrays import Array, Feed
 from ..data.calibration import Calibration, calibrate, for_lossless
+from ..data.copies import without_copies
 from ..data.joining import Joiner
 from ..data.synthetic.synthesis import Synthesiser
 from ..errors import ModelError
@@ -13,31 +16,34 @@ from ..quality.folded import FoldedJury, pair_outputs
 from ..quality.judge import Reference
 from ..quality.jury import Jury
 from ..quality.labels import match
+from ..quality.parts import Part
 from ..quality.score import Custom, Measured, Scorer, check_count
 from ..quality.timing import Bench
+from ..runtime.samples import Samples
 from ..settings import EFFORTS
+from .balancing import Balancer
 from .model import Analysis
 
 
 def gather(model: Analysis, bench: Bench, options: Options, lossy: bool) -> tuple[Calibration, Jury]:
+    """The samples that the model's layers are fitted to, and the judges of the result."""
     structure, runner, parts = model.structure, model.runner, model.parts
-    scores = [part.name for part in parts if part.cells == 1 and (part.link == "Softmax" or part.raw)]
+    vectors = [part for part in parts if part.cells == 1 and prod(structure.seen.shape[part.name]) > 1]
+    scores = [part.name for part in vectors if part.link == "Softmax" or part.raw]
     maker = Synthesiser(structure, runner, model.inputs, scores[0] if len(scores) == 1 else None, options.seed)
-    count, names = EFFORTS[options.effort].samples(runner.cost, model.costs["params"].whole), [p.name for p in parts]
     if not model.opened:
-        data = calibrate(maker, model.real, names, count, options) if lossy else for_lossless(maker, model.real)
-        return data, convene(model, bench, structure.net, data, options)
+        data, shares = _samples(maker, model, model, structure.net, options, lossy)
+        return data, convene(model, bench, structure.net, data, options, shares)
     whole, flat = model.opened.whole, model.opened.structure.flat
     joiner = Joiner(model.opened.routes, flat.input)
-    if lossy:
-        data = calibrate(maker, model.real, names, count, options, joiner.adapt)
-    else:
-        joiner.adapt(data := for_lossless(maker, model.real))
     ends = pair_outputs(whole.structure, whole.structure, model.opened.structure, whole.runner.engine, whole.feeds[0])
     if lossy and not ends.parts:
         raise ModelError("the model has no float output to judge them by")
-    inner = Jury(runner, flat.net, parts, replace(data, families=data.families[:1]), Options(), None)
-    outer = convene(replace(whole, parts=ends.parts), bench, ends.net, joiner.own(data), options)
+    judged = replace(whole, parts=ends.parts)
+    data, shares = _samples(maker, model, judged, ends.net, options, lossy, joiner.adapt)
+    flat_data = replace(data, families=data.families[:1], guide=None, probes=None)
+    inner = Jury(runner, flat.net, parts, flat_data, Options(task=options.task), None)
+    outer = convene(judged, bench, ends.net, joiner.own(data), options, shares)
     borrowed = [
         Reference(whole.runner.engine, ends.net, [p.name for p in ends.parts], whole.runner.batches(x))
         for x in joiner.borrowed(data)
@@ -45,7 +51,42 @@ def gather(model: Analysis, bench: Bench, options: Options, lossy: bool) -> tupl
     return data, FoldedJury(inner, outer, model.opened.structure, ends.net, borrowed, options.max_error)
 
 
-def convene(model: Analysis, bench: Bench, net: Net, data: Calibration, options: Options) -> Jury:
+def _samples(
+    maker: Synthesiser,
+    model: Analysis,
+    judged: Analysis,
+    net: Net,
+    options: Options,
+    lossy: bool,
+    adapt: Callable[[Calibration], None] = lambda _: None,
+) -> tuple[Calibration, dict[Part, Array]]:
+    """The samples of a run, and the shares of the classes where they were counted.
+
+    `net` computes the parts of the `judged` model from the real samples, which `adapt` turns into the `model`'s.
+    """
+    if not lossy:
+        adapt(data := for_lossless(maker, model.real))
+        return data, {}
+    real, frequent = without_copies(model.real) if model.real else (Samples([]), Samples([]))
+    balancer = Balancer(judged.runner, net, judged.parts, real + frequent, maker.is_tabular, options)
+
+    def complete(data: Calibration) -> None:
+        data.remarks = balancer.remarks(data.test)
+        data.copies = len(model.real or ()) - data.real
+        if data.copies:
+            data.remarks.append(f"{data.copies:,} of the samples are copies of others, and were left out")
+        balancer.top_up(data)
+        adapt(data)
+
+    count = EFFORTS[options.effort].samples(model.runner.cost, model.costs["params"].whole)
+    names = [part.name for part in model.parts]
+    data = calibrate(maker, balancer.stratified(real) + frequent, names, count, options, complete)
+    return data, balancer.shares
+
+
+def convene(
+    model: Analysis, bench: Bench, net: Net, data: Calibration, options: Options, shares: Mapping[Part, Array]
+) -> Jury:
     """With the user's score, if there is one. `net` is the original, and computes the model's parts."""
     runner, labels = model.runner, None
     scorer: Scorer | None = None
@@ -54,9 +95,9 @@ def convene(model: Analysis, bench: Bench, net: Net, data: Calibration, options:
     if options.score:
         scorer = Custom(options.score, bench.open, net)
     elif labels or options.max_drop:
-        check_count(len(data.test), data.real, options.max_drop)
+        check_count(len(data.test), data.real, data.copies, options.max_drop)
         scorer = Measured(runner, net, labels, data.validation, data.test) if labels else None
-    return Jury(runner, net, model.parts, data, options, scorer)
+    return Jury(runner, net, model.parts, data, options, scorer, shares)
 
 
 def timed_feed(model: Analysis) -> Feed:

@@ -4,8 +4,9 @@ from math import isqrt
 
 import numpy as np
 
-from ..arrays import Array, Feed
+from ..arrays import Array, Feed, Store
 from ..runtime.masks import is_mask, real_tokens
+from ..runtime.samples import Block
 from ..settings import SETTINGS
 from .shapes import image_axis
 
@@ -28,7 +29,7 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
         elif x.dtype.kind == "f":
             if channels is not None:
                 _move(x, (3, 4) if channels == 1 else (2, 3), rng)
-            elif side := _side(x):
+            elif side := square_side(x):
                 _move((x := np.ascontiguousarray(x)).reshape(count, side, side), (1, 2), rng)
             first[name] = (x + amount * (second[name].astype(np.float32, copy=False) - x)).astype(x.dtype, copy=False)
         elif x.ndim == 3 and x.shape[2] > 2:
@@ -43,7 +44,17 @@ def vary(first: Feed, second: Feed, rng: np.random.Generator) -> Feed:
     return first
 
 
-def _side(x: Array) -> int | None:
+def stored(stacked: Feed, store: Store) -> Block:
+    """Made samples `[samples, *shape]` as a block, which waits in the `store`."""
+    held = {name: store.keep(x) for name, x in stacked.items()}
+
+    def read(rows: Array) -> Feed:
+        return {name: x.read()[rows] for name, x in held.items()}
+
+    return Block(len(next(iter(stacked.values()))), {name: x.shape[1:] for name, x in held.items()}, read)
+
+
+def square_side(x: Array) -> int | None:
     """Of the square pictures that the rows are, if they are: then a value is far more like the one a line further on
     than like the one half a line on."""
     if (side := isqrt(x[0].size)) < 16 or side**2 != x[0].size:

@@ -39,10 +39,10 @@ class Builder:
             f"{op} has no gradient, so the layers before it are fitted to the original's values there"
             for op in sorted({node.op for node in gaps.values()})
         ]
-        loss = Loss.of(jury.task, jury.validation.reference, data.real > 0)
+        loss = Loss.of(jury.task, jury.guide, data.real > 0)
         loss = loss.including({name: 1 / len(gaps) for name in gaps}, structure, runner, data.fitting)
         fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
-        self.study = Study(structure, start.net, fitting, jury.validation.reference)
+        self.study = Study(structure, start.net, fitting, jury.guide)
 
     def applied(self, choice: Array, fitted: bool = True) -> Student:
         """Unless `fitted`, only its shapes are right, which is enough to time it."""

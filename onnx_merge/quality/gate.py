@@ -8,7 +8,9 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.net import Net
 from ..settings import SETTINGS
+from .classes import Shortfall
 from .judge import Distance, Ratio, Reference
+from .pairing import MARK
 from .task import Task, read
 
 
@@ -52,8 +54,38 @@ def estimated_drop(task: Task, distance: Distance) -> tuple[float, float]:
     return estimate, unseen + max((share * (r.value + SETTINGS.doubt * r.error) for r, share in found), default=0.0)
 
 
-def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance]) -> Objection | None:
-    """`synthetic` is empty where the real samples are enough to tell. Where they are few, both kinds have a say."""
+def column_shortfalls(distance: Distance) -> list[Shortfall]:
+    """For each part whose columns are judged apart, the one that loses most of its R²."""
+    found = []
+    for name, lost in distance.columns.items():
+        at = int(np.nan_to_num(lost, nan=np.inf).argmax())
+        what = f"the R² of column {at}" if len(lost) > 1 else "the R²"
+        found.append(Shortfall(float(np.nan_to_num(lost[at], nan=np.inf, posinf=np.inf)), what, name))
+    return found
+
+
+def single_excess(shortfalls: Sequence[Shortfall], limit: float) -> float:
+    return max((shortfall.lost for shortfall in shortfalls), default=0.0) / limit
+
+
+def single_objection(shortfalls: Sequence[Shortfall], limit: float, inputs: str = "") -> Objection | None:
+    """Against the output or class that loses most, if that is over the `limit`. `inputs` says where it was seen."""
+    worst = max(shortfalls, key=lambda shortfall: shortfall.lost, default=None)
+    if worst is None or worst.lost <= limit:
+        return None
+    reason = (
+        f"{worst.what} of '{worst.part.removesuffix(MARK)}' fell by an estimated {min(worst.lost, 1):.1%}{inputs}, "
+        f"over the limit of {limit:.0%} for any one output or class"
+    )
+    return Objection(reason, worst.lost / limit)
+
+
+def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance], echoed: bool) -> Objection | None:
+    """Against the loss of the whole score.
+
+    `synthetic` is empty where the real samples are enough to tell. Where they are few, both kinds have a say.
+    `echoed` means that the synthetic inputs are an autoencoder's own outputs.
+    """
     if real:
         estimate, bound = estimated_drop(task, real)
         limit = SETTINGS.most_unsure_drop if task.name == "detection" else SETTINGS.most_drop
@@ -63,7 +95,8 @@ def objection(task: Task, real: Distance | None, synthetic: Sequence[Distance]) 
             lost = "its confident cells" if task.name == "detection" else "its score"
             reason = f"it may have lost {min(bound, 1):.1%} of {lost} (the estimate is {min(estimate, 1):.1%})"
             return Objection(f"{reason}, over the default limit of {limit:.0%}", bound / limit)
-    error, limit = max(distance.error for distance in synthetic), SETTINGS.synthetic_error
+    error = max(distance.error for distance in synthetic)
+    limit = SETTINGS.echoed_error if echoed else SETTINGS.synthetic_error
     if error > limit:
         reason = f"the error on synthetic inputs is {error:.2f}, over the default limit of {limit:.2f}"
         return Objection(reason, error_excess(error, limit))

@@ -1,10 +1,14 @@
 """All the judges of a run, and their verdict."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ..data.calibration import Calibration
+import numpy as np
+
+from ..arrays import Array
+from ..data.calibration import Calibration, Probes
 from ..errors import GateError
 from ..graph.net import Net
 from ..graph.surgery import Student
@@ -12,11 +16,15 @@ from ..options import Options
 from ..progress import announce
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
+from ..settings import SETTINGS
 from . import gate
+from .classes import ClassJudge
+from .detections import Detections, suppressions
+from .identify import identify
 from .judge import Distance, Judge, Reference
 from .parts import Part
-from .score import Drop, Estimated, Scorer
-from .task import Task, identify
+from .score import LUCK, Drop, Estimated, Scorer
+from .task import Task
 
 
 @dataclass(frozen=True)
@@ -39,21 +47,32 @@ class Outlook:
 
 
 class Jury:
-    """`validation` and `checks` serve choices. The verdict is on samples that no fit, choice or search has seen."""
+    """`validation`, `guide` and `checks` serve choices. The verdict is on samples that nothing else has seen."""
 
     def __init__(
-        self, runner: Runner, net: Net, parts: list[Part], data: Calibration, options: Options, scorer: Scorer | None
+        self,
+        runner: Runner,
+        net: Net,
+        parts: list[Part],
+        data: Calibration,
+        options: Options,
+        scorer: Scorer | None,
+        shares: Mapping[Part, Array] | None = None,
     ) -> None:
-        def reference(samples: Samples) -> Reference:
-            return Reference(runner.engine, net, [part.name for part in parts], runner.batches(samples))
-
-        self._real, self.task, self._options, self._scorer = bool(data.test), Task("regression", parts), options, scorer
+        """`net` is the original. `shares` are those of the classes, where they have been counted."""
         self.data = data
+        self.task = Task("regression", parts)
+        self._runner, self._net = runner, net
+        self._real = bool(data.test)
+        self._options = options
+        self._scorer = scorer
         if data.validation:  # the run is lossy
-            outputs = reference(data.validation)
-            self.task = identify(parts, list(outputs), data.tabular, options.task)
-            self.validation, self.checks = Judge(outputs, self.task), [*map(reference, data.checks)] or [outputs]
-        self._judges = [Judge(reference(samples), self.task) for samples in (data.test, *data.families) if samples]
+            outputs = self._reference(data.validation)
+            self.task = identify(parts, outputs, data.tabular, options.task, shares)
+            self.validation = Judge(outputs, self.task)
+            self.guide = self._reference(data.validation + data.guide.samples) if data.guide else outputs
+            self.checks = [*map(self._reference, data.checks)] or [self.guide]
+        self._judges = [self._judge(samples) for samples in (data.test, *data.families) if samples]
         self.judge = self._judges[0]
         if data.validation and not self.judge.variation:
             kind = "the held-out data" if self._real else "synthetic inputs"
@@ -68,35 +87,103 @@ class Jury:
         if self._scorer and most_drop:
             drop, bound = self._scorer.outlook(net)
             excess = bound / most_drop
+        if limit := self._single_limit():
+            shortfalls = gate.column_shortfalls(self.validation.distance(net)) if self.task.columns else []
+            shortfalls += self._guiding_classes.shortfalls(net)
+            excess = max(excess, LUCK * gate.single_excess(shortfalls, limit))
         if most_error is not None and math.isfinite(most_error):
             error = self.validation.distance(net).error
             excess = max(excess, gate.error_excess(error, most_error))
         return Outlook(math.inf if math.isnan(excess) else excess, drop, error)
 
     def choose(self, candidates: Iterable[Student]) -> tuple[Student, Verdict]:
-        """The first candidate that is not refused, or else the last."""
-        for candidate in candidates:
-            announce("Validating")
-            if not (verdict := self.verdict(candidate.final)).refusal:
+        """The first of the `candidates` that is not refused, or else the last. They come the most compressed first.
+
+        Each try against `--max-drop` is another chance for a bad model to pass by luck. So there they are tried from
+        the last, until one is refused: a bad one then passes only if the mildest bad one does. Statisticians call
+        this fixed-sequence testing.
+        """
+        announce("Validating")
+        if not self._options.max_drop or self._options.score:
+            for candidate in candidates:
+                verdict = self.verdict(candidate.final)
+                if not verdict.refusal:
+                    break
+            return candidate, verdict
+        *bolder, chosen = candidates
+        verdict = self.verdict(chosen.final)
+        while bolder and not verdict.refusal:
+            next_verdict = self.verdict(bolder[-1].final)
+            if next_verdict.refusal:
                 break
-        return candidate, verdict
+            chosen, verdict = bolder.pop(), next_verdict
+        return chosen, verdict
 
     def verdict(self, net: Net) -> Verdict:
-        found = [judge.distance(net) for judge in self._judges]
-        objection = gate.objection(self.task, found[0] if self._real else None, found[self._real :])
-        distance = found[0] if self._real else max(found, key=lambda distance: distance.error)
+        found = [self.distance(net), *(judge.distance(net) for judge in self._judges[1:])]
+        real, synthetic = (found[0], found[1:]) if self._real else (None, found)
+        distance = real or max(found, key=lambda distance: distance.error)
+        if real:
+            shortfalls = gate.column_shortfalls(real) + self._classes.shortfalls(net)
+            single = gate.single_objection(shortfalls, SETTINGS.most_single_drop)
+        else:
+            shortfalls = [found for family in synthetic for found in gate.column_shortfalls(family)]
+            shortfalls += [found for judge in self._judges for found in ClassJudge(judge, False).shortfalls(net)]
+            single = gate.single_objection(shortfalls, SETTINGS.most_unsure_drop, " on synthetic inputs")
+        objection = gate.objection(self.task, real, synthetic, self.data.echoed) or single
+        if objection and single:
+            objection = replace(objection, excess=max(objection.excess, single.excess))
         score = self._scorer.verdict(net) if self._scorer else None
-        return Verdict(
-            distance,
-            self._real,
-            self.judge.variety,
-            objection,
-            score,
-            refusal(self._options, distance, score, objection),
-        )
+        refused = refusal(self._options, distance, score, objection)
+        if not refused and (limit := self._single_limit()):
+            refused = gate.single_objection(shortfalls, limit)
+        return Verdict(distance, self._real, self.judge.variety, objection, score, refused)
+
+    def distance(self, net: Net) -> Distance:
+        """On the verdict's samples. Where the model picks its own detections, those count, and not its cells."""
+        distance = self.judge.distance(net)
+        for name, flips, drops in self._detections.lost(net) if self._detections else ():
+            distance.flips[name], distance.drops[name] = flips, drops
+        return distance
 
     def check_exact(self, net: Net, half: bool) -> None:
         gate.check_exact(self.judge.reference, self.task, net, half)
+
+    def _single_limit(self) -> float | None:
+        """The share of its score that one output or class may lose under `--max-drop`, which limits only their mean."""
+        options = self._options
+        if not options.max_drop or options.score or options.max_error is not None:
+            return None
+        return max(SETTINGS.most_single_drop, SETTINGS.single_per_point * options.max_drop)
+
+    def _reference(self, samples: Samples) -> Reference:
+        names = [part.name for part in self.task.parts]
+        return Reference(self._runner.engine, self._net, names, self._runner.batches(samples))
+
+    def _judge(self, samples: Samples) -> Judge:
+        return Judge(self._reference(samples), self.task)
+
+    def _class_judge(self, probes: Probes | None, otherwise: Judge) -> ClassJudge:
+        if probes is None:
+            return ClassJudge(otherwise)
+        judge = self._judge(probes.samples)
+        return ClassJudge(judge, weights=np.array([probes.weights[item] for item in judge.reference.items]))
+
+    @cached_property
+    def _classes(self) -> ClassJudge:
+        return self._class_judge(self.data.probes, self.judge)
+
+    @cached_property
+    def _guiding_classes(self) -> ClassJudge:
+        return self._class_judge(self.data.guide, self.validation)
+
+    @cached_property
+    def _detections(self) -> Detections | None:
+        if not (self._real and self.data.validation and suppressions(self._net)):
+            return None
+        threshold = max((part.threshold for part in self.task.parts if part.threshold), default=None)
+        batches = self._runner.batches(self.data.test, 1)
+        return Detections(self._runner.engine, self._net, batches, threshold, self.judge.confident or 0.0)
 
 
 def refusal(

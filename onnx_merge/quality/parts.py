@@ -13,6 +13,8 @@ _CLASSIFYING = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ZipMap"}
 _DECIDING = _CLASSIFYING | RANDOM_OPS | {"ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
 _MOVING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"}
 _DECODING = _MOVING | {"Slice", "Split", "Gather", "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Clip"}
+_CARRYING = _MOVING | {"Slice", "Split", "Concat", "Gather", "GatherND", "GatherElements", "Mul", "ReduceMax", "TopK"}
+_COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _POOLING = {"GlobalAveragePool", "GlobalMaxPool", "ReduceMean"}
 
 
@@ -29,6 +31,13 @@ class Part:
     raw: bool = False  # a layer's units as they are, so perhaps scores though the graph does not say so
     vocabulary: bool = False  # its channels are the tokens of an embedding table
     squashed: bool = False  # the values are the probabilities, since the scores before the `link` are out of reach
+    hedged: bool = False  # the `link` may not be what the user reads, so the values are judged as plain numbers too
+    threshold: float | None = None  # the probability that the graph itself compares the scores with
+
+    @property
+    def decides(self) -> bool:
+        """Whether the part's answers are classes or tags. A hedged Sigmoid's are rather numbers."""
+        return self.link == "Softmax" or (self.link == "Sigmoid" and not self.hedged)
 
 
 def find_parts(structure: Structure) -> list[Part]:
@@ -120,6 +129,24 @@ class _Ends:
             return along[0]
         return min(ends, key=lambda axis: (axis in self.seen.dynamic[name], shape[axis])) if shape else 0
 
+    def _threshold(self, name: str) -> float | None:
+        """The highest constant that the probabilities of these scores are compared with, on their way out."""
+        waiting = [user.outputs[0] for user in self.users.get(name, ()) if user.op in ("Sigmoid", "Softmax")]
+        reached, limits = set(waiting), list[str]()
+        while waiting:
+            value = waiting.pop()
+            for user in self.users.get(value, ()):
+                if user.op in _COMPARING:
+                    limits += user.inputs
+                elif user.op == "NonMaxSuppression" and user.inputs[1] == value:
+                    limits.append(user.input(4))
+                elif user.op in _CARRYING:
+                    waiting += set(user.outputs) - reached
+                    reached.update(user.outputs)
+        constants = [self.net.held(limit) for limit in limits if self.seen.is_float(limit)]
+        numbers = [float(constant.read().item()) for constant in constants if constant and constant.size == 1]
+        return max((number for number in numbers if 0 < number < 1), default=None)
+
     def describe(self, name: str) -> Part:
         shape, axis, reader = self.seen.shape[name] or (1,), self._channels(name), self._classifier(name)
         centred = reader is not None and "Softmax" in reader.op
@@ -140,6 +167,7 @@ class _Ends:
             centred and link == "Softmax",
             prod(shape) // max(shape[axis], 1),
             frozenset(self.seen.dynamic[name] - {0}),
-            value in self.written and shape[axis] > 1,
+            value in self.written,
             len(shape) == 3 and shape[axis] == self.tokens > 16,  # smaller tables hold segments or categories
+            threshold=self._threshold(name) if link else None,
         )

@@ -119,11 +119,18 @@ class Measured:
         return SETTINGS.doubt * (variance / count + UNSEEN * (100 / count) ** 2) ** 0.5
 
 
-def check_count(tested: int, given: int, limit: float | None) -> None:
-    """Refuses samples that are too few to show that even a flawless model is within a `limit` in points."""
-    if tested < (least := ceil(max(4, 100 * SETTINGS.doubt * UNSEEN**0.5 / (limit or 100)))):
-        goal, least = f"show a drop of {limit:g} points" if limit else "give a score", least * (1 + (tested < given))
-        raise DataError(
-            f"{given:,} samples are too few to {goal}: that takes {max(16, least):,} for a flawless model, and about "
-            f"{6 * max(16, least):,} for one that uses the limit"
-        )
+def check_count(tested: int, given: int, copies: int, limit: float | None) -> None:
+    """Refuses samples that are too few to show that even a flawless model is within a `limit` in points.
+
+    Of those `given`, so many are `tested`. The `copies` of them do not count.
+    """
+    least = ceil(max(4, 100 * SETTINGS.doubt * UNSEEN**0.5 / (limit or 100)))
+    if tested >= least:
+        return
+    needed = max(SETTINGS.least_real, 2 * least if tested < given else least)
+    goal = f"show a drop of {limit:g} points" if limit else "give a score"
+    counted = f"{given:,} distinct samples (the other {copies:,} are copies)" if copies else f"{given:,} samples"
+    raise DataError(
+        f"{counted} are too few to {goal}: that takes {needed:,} for a flawless model, and about {6 * needed:,} for "
+        "one that uses the limit"
+    )

@@ -1,18 +1,17 @@
-"""Decides what a model's outputs are, from the graph and their values, and so which of their cells count."""
+"""What a model's outputs are, and so how much each of their values counts in the loss and in the gate."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from scipy.special import expit, softmax
 
 from ..arrays import Array
-from ..errors import UsageError
-from ..methods import windows
 from ..methods.solve import finite
 from ..runtime.masks import real_tokens
 from ..settings import SETTINGS
+from .columns import Columns
 from .parts import Part
 
 Values = Mapping[str, Any]  # the parts and the padding mask of one batch
@@ -45,11 +44,23 @@ def padding(part: Part, values: Values) -> Array:
     return np.ones(shape, np.float32)
 
 
+def along(part: Part, vector: Array, rank: int) -> Array:
+    """A vector with an entry for each channel, shaped to broadcast against a part's values."""
+    return vector.reshape(-1, *[1] * (rank - 1 - part.axis % rank))
+
+
+def fair_share(part: Part, classes: int) -> float:
+    """The share of the answers under which a class is rare. Each sigmoid has two classes of its own."""
+    return SETTINGS.rare_class / (classes if part.link == "Softmax" else 2)
+
+
 @dataclass(frozen=True)
 class Task:
     name: str
     parts: list[Part]
     rare: dict[Part, Array] = field(default_factory=dict)  # which channels stand out from a part's background
+    columns: dict[Part, Columns] = field(default_factory=dict)  # of the parts that are, or may be, plain numbers
+    shares: dict[Part, Array] = field(default_factory=dict)  # of the original's answers, for each class of a part
 
     def confidence(self, part: Part, values: Values) -> Array | None:
         """For each cell of a part, the highest probability of a rare class in any part with those cells."""
@@ -62,62 +73,36 @@ class Task:
         return np.max(found, 0) if found else None
 
     def weights(self, part: Part, values: Values) -> Array:
-        """How much each cell counts, given the original's values."""
-        real, confidence = padding(part, values), self.confidence(part, values)
-        return real if confidence is None else real * (confidence**2 + np.float32(SETTINGS.background_weight))
+        """How much each of a part's values counts, given the original's. The result broadcasts against them."""
+        weights = padding(part, values)
+        confidence = self.confidence(part, values)
+        if confidence is not None:
+            weights = weights * (confidence**2 + np.float32(SETTINGS.background_weight))
+        if part in self.columns:
+            weights = weights * self.columns[part].weights
+        return weights
 
+    def own_share(self, part: Part) -> Array | float:
+        """The share of each column's variance that is not merely copied from an input."""
+        return self.columns[part].own_share if part in self.columns else 1.0
 
-def identify(parts: Sequence[Part], examples: Sequence[Values], tabular: bool, given: str | None) -> Task:
-    """`tabular` models take plain rows of numbers. `given` is the user's word for the task."""
-    rows = {
-        part: np.concatenate([windows.rows(read(part, v), part.axis)[padding(part, v).ravel() > 0] for v in examples])
-        for part in parts
-        if len({read(part, values).shape[part.axis] for values in examples}) == 1
-    }
-    if given in ("regression", "embedding"):
-        return Task(given, [replace(part, link=None) for part in parts])
-    unnamed = not any(part.link or part.vocabulary for part in parts)
-    found, rare = [], {}
-    for part in parts:
-        y = rows.get(part)
-        if part.vocabulary or (unnamed and y is not None and y.shape[1] > 1 and (given or _compete(part, y, tabular))):
-            part = replace(part, link="Softmax", centred=part.vocabulary)
-        if y is not None and len(y) and part.link and part.cells > 1 and not part.vocabulary:
-            mean = probabilities(replace(part, axis=1), y).mean(0)
-            channels = mean < (0.5 if part.link == "Softmax" else SETTINGS.rare_share)
-            if channels.any() and (part.link == "Sigmoid" or mean.max() > 1 - SETTINGS.rare_share):
-                rare[part] = channels
-        found.append(part)
-    if given and not any(part.link for part in found):
-        raise UsageError(f"--task {given} needs an output with scores, and this model has none")
-    return Task(given or _name(found, rare, rows, tabular), found, rare)
+    def class_weights(self, part: Part, values: Values) -> Array | float:
+        """How much more each cell counts in the loss, so that every rare class has its fair share of it."""
+        if part not in self.shares or (self.name == "detection" and part not in self.rare):
+            return 1.0
+        shares = self.shares[part]
+        if part in self.rare:  # confidence has lifted these out of the background, so they only share with each other
+            foreground = self.rare[part]
+            fair = SETTINGS.rare_class * shares[foreground].mean()
+        else:
+            fair = fair_share(part, len(shares))
+        if min(shares.min(), 1 - shares.max()) >= fair:
+            return 1.0
+        p = probabilities(part, read(part, values))
 
+        def raised(share: Array) -> Array:
+            return along(part, np.maximum(1, fair / share).astype(np.float32), p.ndim)
 
-def _compete(part: Part, y: Array, tabular: bool) -> bool:
-    """Whether values `[cells, channels]` look like class scores, though no Softmax follows.
-
-    Training on classes keeps the sum of the scores nearly constant, and makes one of them stand far out. The outputs
-    of a regression move on their own or together.
-    """
-    if not part.raw or len(y) < 2:
-        return False
-    spread, count = y - y.mean(0, dtype=float), y.shape[1]
-    together = np.square(spread.mean(1)).mean() / (np.square(spread).mean() + 1e-300)
-    if together > 0.5 + 0.5 / count:
-        return False
-    if together * count < 0.3:
-        return True
-    confidence = softmax(y, 1).max(1).mean()
-    if tabular or part.cells > 1:
-        return bool(confidence > 0.8 and np.mean(y.argmax(1) != y.mean(0).argmax()) > 0.01)
-    return bool(confidence * count**0.5 > 1 or together * count > 10)
-
-
-def _name(parts: list[Part], rare: dict[Part, Array], rows: dict[Part, Array], tabular: bool) -> str:
-    if any(part.vocabulary for part in parts):
-        return "language"
-    if rare and (len(rare) < len(parts) or any(p.link == "Sigmoid" and not r.all() for p, r in rare.items())):
-        return "detection"
-    if scored := [part for part in parts if part.link]:
-        return "segmentation" if all(part.cells > 1 for part in scored) else "classification"
-    return "embedding" if not tabular and any(y.shape[1] >= 32 for y in rows.values()) else "regression"
+        if part.link == "Softmax":
+            return (p * raised(shares)).sum(part.axis, keepdims=True)
+        return p * raised(shares) + (1 - p) * raised(1 - shares)

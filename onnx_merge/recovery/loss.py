@@ -39,8 +39,11 @@ def _term(task: Task, part: Part, reference: Reference, weight: float, score_sha
     scale = weight / float(variation.mean())
     if not part.link:
         return Term(part, scale)
+    if part.hedged:
+        score_share /= 2
     pairs = [(task.weights(part, values), read(part, values)) for values in reference]
-    cells, channels = sum(float(w.sum()) for w, _ in pairs), pairs[0][1].shape[part.axis]
+    channels = pairs[0][1].shape[part.axis]
+    cells = sum(float(np.broadcast_to(w, y.shape).sum(dtype=float)) for w, y in pairs) / channels
     heat = 1.0 if part.vocabulary else SETTINGS.temperature * float(variation.sum() / cells / channels) ** 0.5
     curvature = sum(float((w * (p := probabilities(part, y / heat)) * (1 - p)).sum()) for w, y in pairs) / cells
     return Term(part, (1 - score_share) * scale, score_share * scale * channels * heat**2 / max(curvature, 0.02), heat)
@@ -67,6 +70,9 @@ class Loss:
         }
         return Loss(self.task, self.terms | terms)
 
+    def weights(self, part: Part, values: Values) -> Array:
+        return self.task.weights(part, values) * self.task.class_weights(part, values)
+
     def directions(self, values: Values, rng: np.random.Generator) -> Feed:
         """Random seeds `g` for which the mean of `(g·δ)²` is the loss of a small change `δ`: samples of the Fisher."""
         seeds = {}
@@ -80,7 +86,7 @@ class Loss:
                 )
                 tilted -= p * tilted.sum(part.axis, keepdims=True) * (part.link == "Softmax")
                 g += term.divergence**0.5 / term.temperature * tilted
-            g = (g - g.mean(part.axis, keepdims=True) if part.centred else g) * np.sqrt(self.task.weights(part, values))
+            g = (g - g.mean(part.axis, keepdims=True) if part.centred else g) * np.sqrt(self.weights(part, values))
             seeds[f"{name}/seed"] = g.reshape(np.shape(values[name]))
         return seeds
 
@@ -90,7 +96,7 @@ class Loss:
         for name, term in self.terms.items():
             y, kept = read(term.part, values), student.resized.get(name)
             feed[f"{name}/target"] = y.compress(kept[1], kept[0]) if kept else y
-            feed[f"{name}/weight"] = self.task.weights(term.part, values)
+            feed[f"{name}/weight"] = self.weights(term.part, values)
         return feed
 
     def seed(self, t: Tape, name: str) -> str:
@@ -116,7 +122,7 @@ class Loss:
                         2 * term.divergence * _divergence(term.part, y / term.temperature, estimate / term.temperature)
                     )
                 broken = np.isfinite(old[term.part.name]) > np.isfinite(new[term.part.name])
-                total += np.inf if broken.any() else float((cells * self.task.weights(term.part, old)).sum())
+                total += np.inf if broken.any() else float((cells * self.weights(term.part, old)).sum())
         return total / sum(reference.sizes)
 
 

@@ -93,7 +93,7 @@ def twinned(op, attributes):
 @pytest.mark.parametrize(("op", "attributes"), FORMS)
 def test_the_refit_carries_removed_units_over(op, attributes):
     model, data = twinned(op, attributes), [{"x": normal(12, 1, 5, seed=n)} for n in range(100)]
-    result = compress(model, layer={"W": 0.5}, data=data, effort="quick", max_error=np.inf)
+    result = compress(model, layer={"W": 0.5}, data=data, task="embedding", effort="quick", max_error=np.inf)
     assert weights(result.model)["R"].shape[2] == 8
     assert relative_error(model, result.model, {"x": normal(9, 20, 5)}) < 0.05
 

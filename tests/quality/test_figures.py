@@ -60,7 +60,7 @@ def test_regression_names_the_worst_files(tmp_path):
     for at, row in enumerate(x):
         np.save(tmp_path / f"{at:02}<b>.npy", row[None])
     old, new = outputs(model, other := shaken(model, "w2", 0.2), {"x": x})
-    errors = np.sqrt(np.square(old - new).sum(1) / old.var(0).sum())
+    errors = np.sqrt((np.square(old - new) / old.var(0)).mean(1))
     report = compare(model, other, data=tmp_path, task="regression")
     assert report.figures.r2 == pytest.approx(1 - np.square(errors).mean(), abs=1e-5)
     assert report.figures.error_p99 == pytest.approx(errors.max(), rel=1e-4)

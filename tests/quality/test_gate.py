@@ -49,8 +49,9 @@ def test_max_error_with_a_target_is_the_gate(digits):
 
 
 def test_outputs_that_do_not_vary_measure_nothing():
+    silent_on_negatives = dense(w1=np.abs(normal(8, 5)), b1=np.zeros(8, np.float32))
     with pytest.raises(GateError, match="do not vary"):
-        compress(dense(), retention=0.5, data=np.ones((100, 5)))
+        compress(silent_on_negatives, retention=0.5, data=-1 - np.abs(normal(100, 5)))
 
 
 def test_no_agreement_is_given_without_real_inputs():

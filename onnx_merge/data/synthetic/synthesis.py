@@ -6,16 +6,16 @@ from itertools import islice
 
 import numpy as np
 
-from ...arrays import Array, Feed, Lazy, Store, generator
+from ...arrays import Array, Feed, Store, generator
 from ...graph.groups import Structure
 from ...graph.inputs import Input
 from ...progress import announce
 from ...runtime.masks import is_mask
 from ...runtime.runner import Runner
-from ...runtime.samples import Block, Samples
+from ...runtime.samples import Samples
 from ...settings import SETTINGS
 from .. import tokens
-from ..variations import is_flag, vary
+from ..variations import is_flag, stored, vary
 from .sources import Integers, Numbers
 from .steering import Steering
 
@@ -146,12 +146,5 @@ class Synthesiser:
 
     def _in_chunks(self, count: int, make: Callable[[int], Feed]) -> Samples:
         step = max(1, SETTINGS.memory // 32 // max(1, sum(x.nbytes for x in self.runner.example.values())))
-        blocks = []
-        for size in (min(step, count - start) for start in range(0, count, step)):
-            held = {name: self._store.keep(x) for name, x in make(size).items()}
-            blocks.append(Block(size, {name: x.shape[1:] for name, x in held.items()}, partial(_rows, held)))
-        return Samples.of(blocks)
-
-
-def _rows(held: dict[str, Lazy], rows: Array) -> Feed:
-    return {name: x.read()[rows] for name, x in held.items()}
+        sizes = [min(step, count - start) for start in range(0, count, step)]
+        return Samples.of([stored(make(size), self._store) for size in sizes])
