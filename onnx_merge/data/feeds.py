@@ -54,7 +54,7 @@ def from_folder(
     if others := others + pictures * bool(feeds):
         more = f" and {len(others) - 1:,} more" * (len(others) > 1)
         source.skipped.append(f"'{others[0]}'{more} (not among the folder's {'feeds' if feeds else 'images'})")
-    how = None if feeds else recipe(options, model_folder, source.used)
+    how = None if feeds else recipe(options, model_folder, images.fixed_size(inputs), source.used)
     shuffled = [found[at] for at in rng.permutation(len(found))]
     loaded = ((f"'{f}'", named(images.load(f, inputs, how)) if how else files.arrays(f, inputs)) for f in shuffled)
     parts: dict[Path, Rows | Extent] = dict(zip(shuffled, _blocks(loaded, inputs, limit)))

@@ -40,15 +40,7 @@ def load(file: Path, inputs: list[Input], recipe: Recipe) -> Array:
     except ImportError as error:
         raise DataError("reading images needs Pillow: install onnx-merge with its [images] extra") from error
     spec = inputs[0]
-    dims = spec.shape or spec.dims
-    axes = [axis for axis in (1, 3) if len(inputs) == 1 and len(dims) == 4 and dims[axis] in MODES]
-    if len(axes) != 1:
-        raise DataError(
-            f"images need a model with one NCHW or NHWC input of 1, 3 or 4 channels, and this one takes "
-            f"{', '.join(map(str, inputs))}; pass --input-shape, or arrays"
-        )
-    channels = dims[axes[0]] or 0
-    height, width = dims[2:] if axes[0] == 1 else dims[1:3]
+    axis, channels, width, height = _layout(inputs)
     if {len(recipe.mean), len(recipe.std)} - {1, channels}:
         raise UsageError(f"--image-mean and --image-std take one number, or one for each of the {channels} channels")
     try:
@@ -66,7 +58,26 @@ def load(file: Path, inputs: list[Input], recipe: Recipe) -> Array:
         pixels = ((pixels / 255 - recipe.mean) / recipe.std).astype(np.float32)
     else:
         pixels = pixels.round().astype(np.uint8)
-    return np.moveaxis(pixels[None, ..., :: -1 if recipe.bgr else 1], 3, axes[0])
+    return np.moveaxis(pixels[None, ..., :: -1 if recipe.bgr else 1], 3, axis)
+
+
+def fixed_size(inputs: list[Input]) -> tuple[int, int] | None:
+    """The width and height that the model or `--input-shape` demands."""
+    _, _, width, height = _layout(inputs)
+    return (width, height) if width and height else None
+
+
+def _layout(inputs: list[Input]) -> tuple[int, int, int | None, int | None]:
+    """The axis of the input's channels, their number, and its width and height where they are fixed."""
+    dims = inputs[0].shape or inputs[0].dims
+    axes = [axis for axis in (1, 3) if len(inputs) == 1 and len(dims) == 4 and dims[axis] in MODES]
+    if len(axes) != 1:
+        raise DataError(
+            f"images need a model with one NCHW or NHWC input of 1, 3 or 4 channels, and this one takes "
+            f"{', '.join(map(str, inputs))}; pass --input-shape, or arrays"
+        )
+    height, width = dims[2:] if axes[0] == 1 else dims[1:3]
+    return axes[0], dims[axes[0]] or 0, width, height
 
 
 def _framed(picture: Any, width: int | None, height: int | None, recipe: Recipe) -> Any:
@@ -76,8 +87,8 @@ def _framed(picture: Any, width: int | None, height: int | None, recipe: Recipe)
     size, method = recipe.size or picture.size, Image.Resampling(recipe.resample)
     if recipe.shortest:
         short, long = sorted(size)
-        edge = min(recipe.shortest, round(recipe.longest * short / long)) if recipe.longest else recipe.shortest
-        size = tuple(max(1, edge * side // short) for side in size)
+        edge = min(recipe.shortest, recipe.longest * short / long) if recipe.longest else recipe.shortest
+        size = tuple(max(1, round(edge) if side == short else int(edge * side / short)) for side in size)
     view = recipe.crop or size
     wanted = width or view[0], height or view[1]
     if not recipe.crop:
