@@ -13,6 +13,14 @@ def find(folder: Path | None, name: str) -> Path | None:
     return next((place / name for place in places if (place / name).is_file()), None)
 
 
+def text_settings(tokenizer_folder: Path | None, model_folder: Path | None) -> dict[str, Any]:
+    """Those of config.json and tokenizer_config.json together, each from beside the tokenizer or else the model."""
+    found: dict[str, Any] = {}
+    for name in ("config.json", "tokenizer_config.json"):
+        found |= settings(find(tokenizer_folder, name) or find(model_folder, name))
+    return found
+
+
 def settings(path: Path | None) -> dict[str, Any]:
     try:
         found = json.loads(path.read_bytes()) if path else {}

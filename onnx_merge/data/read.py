@@ -13,7 +13,7 @@ from ..graph.inputs import Input
 from ..options import Options
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
-from . import align, feeds, files, labels, outliers, text
+from . import align, feeds, files, labels, outliers, positions, text
 from .encode import encode
 from .fit import Rows, block
 from .source import Source
@@ -25,6 +25,7 @@ MOST_NAMED = 5  # of the samples that are left out
 def read(options: Options, inputs: list[Input], rng: np.random.Generator, folder: Path | None = None) -> Samples:
     """At most `options.samples` samples in random order, all checked. `folder` is the model's."""
     limit = options.samples or SETTINGS.samples
+    inputs = positions.numbered(inputs, folder, options.tokenizer)
     source = _source(options, inputs, limit, rng, folder)
     if not (held := [part for part in source.parts if isinstance(part, Rows)]):
         raise DataError("the data holds no samples; an iterator or a reader may have been used up")

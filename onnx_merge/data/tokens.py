@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,13 @@ _POSITIONS = re.compile(r"position_?ids", re.IGNORECASE)
 _SEGMENTS = re.compile(r"token_?type|type_?ids|segment", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class OffsetPositions(Input):
+    """Position ids that give padding the number `padding`, and count the tokens from the next one."""
+
+    padding: int = 1
+
+
 def is_derived(spec: Input, inputs: list[Input]) -> bool:
     """Whether an input can be made from the others."""
     return _is_companion(spec) and not all(map(_is_companion, inputs))
@@ -23,6 +31,10 @@ def is_derived(spec: Input, inputs: list[Input]) -> bool:
 def primary(inputs: list[Input]) -> list[Input]:
     """The inputs that data must hold."""
     return [spec for spec in inputs if not is_derived(spec, inputs)]
+
+
+def is_positions(name: str) -> bool:
+    return bool(_POSITIONS.search(name))
 
 
 def is_segments(name: str) -> bool:
@@ -36,7 +48,7 @@ def tokenizer_file(given: str | os.PathLike[str]) -> Path:
 def _is_companion(spec: Input) -> bool:
     if spec.dtype.kind == "f" and len(spec.dims) >= 3:
         return bool(_CACHE.search(spec.name)) and None in spec.dims[1:]
-    named = is_mask(spec.name) or _POSITIONS.search(spec.name) or is_segments(spec.name)
+    named = is_mask(spec.name) or is_positions(spec.name) or is_segments(spec.name)
     return bool(named) and len(spec.dims) == 2
 
 
@@ -47,8 +59,10 @@ def companion(spec: Input, count: int, length: int, mask: Array | None) -> Array
         shape = spec.shape or [dim or int(axis == batch) for axis, dim in enumerate(spec.dims)]
         return np.zeros((count, *shape), spec.dtype)
     shape = [count, spec.dims[0] or 1, spec.dims[1] or length]
-    if _POSITIONS.search(spec.name):
-        return np.maximum(np.cumsum(np.ones(shape) if mask is None else mask.reshape(shape), -1) - 1, 0).astype(
-            spec.dtype
-        )
-    return np.full(shape, is_mask(spec.name), spec.dtype)
+    if not is_positions(spec.name):
+        return np.full(shape, is_mask(spec.name), spec.dtype)
+    real = np.ones(shape) if mask is None else mask.reshape(shape)
+    counted = np.cumsum(real, -1)
+    if isinstance(spec, OffsetPositions):
+        return (counted * real + spec.padding).astype(spec.dtype)
+    return np.maximum(counted - 1, 0).astype(spec.dtype)
