@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+NUMBER = re.compile(r"[+-]?((\d++[.,]?\d*+|[.,]\d++)(e[+-]?\d++)?|nan|inf(inity)?)", re.IGNORECASE)
 MISSING = re.compile(r"|n\.?/?a\.?|<na>|null|none|nil|missing|[?.*]+|#[\w/]+[!?]?", re.IGNORECASE)
 ID = re.compile(r"id|idx|index|[ug]uid|unnamed: 0|row([_ ]?(id|no|number))?|file([_ ]?name)?|path", re.IGNORECASE)
 LABEL = re.compile(r"((class|true|gold)[_ ]?)?(labels?|targets?)|class(es)?|y_?true|ground[_ ]?truth", re.IGNORECASE)
@@ -13,7 +13,7 @@ TEXT = re.compile(
     r"(texts?|sentences?|review|comment|tweet|content|body|question|query|prompt|premise|hypothesis)[_ ]?[12ab]?",
     re.IGNORECASE,
 )
-_SOME_ID = re.compile(r"(?i:.*[_ .-]id)|.*[a-z]I[dD]")
+SOME_ID = re.compile(r"(?i:.*[_ .-]id)|.*[a-z]I[dD]")
 _AMOUNT = re.compile(r"[-+($€£\s]*\d[\d.,'\s]*[%)$€£]?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 MOST_LISTED = 12
@@ -28,6 +28,10 @@ class Column:
 
     def __str__(self) -> str:
         return repr(self.name[:40]) if self.name else f"{self.number} ({self.cells[0][:20]!r}, ...)"
+
+    def part(self, rows: Sequence[int]) -> "Column":
+        """Only these rows, in this order."""
+        return replace(self, cells=[self.cells[at] for at in rows], lines=[self.lines[at] for at in rows])
 
     @property
     def numeric(self) -> bool:
@@ -48,7 +52,7 @@ class Column:
 
     @property
     def may_be_id(self) -> bool:
-        return bool(_SOME_ID.fullmatch(self.name)) or self.counts
+        return bool(SOME_ID.fullmatch(self.name)) or self.counts
 
 
 def numbers(cells: Sequence[str]) -> int:

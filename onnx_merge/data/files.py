@@ -1,6 +1,5 @@
 """Opens data files, and turns their faults into our errors. Nothing is unpickled."""
 
-import csv
 import tokenize
 import zipfile
 import zlib
@@ -42,7 +41,7 @@ def parsing(origin: object) -> Iterator[None]:
     """Our parsers raise ValueError with the cause; this adds the file."""
     try:
         yield
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise DataError(f"'{origin}': {error}") from error
 
 

@@ -29,6 +29,12 @@ class Extent:
 @dataclass(frozen=True, eq=False)
 class Rows(Block):
     extent: Extent = Extent()
+    kept: Array | None = None  # in ascending order, where the other rows were let go
+
+    @property
+    def readable(self) -> Array:
+        """The numbers of the rows that `read` can give."""
+        return np.arange(self.count) if self.kept is None else self.kept
 
 
 def block(arrays: Mapping[str, Lazy], inputs: list[Input], origin: str, whole_feed: bool) -> Rows:

@@ -1,39 +1,48 @@
-"""A text file of labels: one a line, in the samples' order or beside the names of their files."""
+"""A text file of labels: one a line, in the samples' order or beside their ids or the names of their files."""
 
 import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from ..arrays import Array
-from . import images, labels
+from . import ids, images, labels
 from .columns import ID, LABEL, Column, listed
 from .files import parsing, text_of
+from .labels import LabelList
 from .sheet import MOST_TITLES, read_sheet
 from .source import Source
 
 
-def read_labels(path: Path, source: Source, count: int | None) -> tuple[Array, bool]:
-    """The labels, and whether they went by name: then there is one for each file. `count` are expected."""
+def read_labels(path: Path, source: Source, count: int | None) -> tuple[LabelList, bool]:
+    """The labels in the data's order, and whether there is one for each file of a folder. `count` are expected."""
     notes: list[str] = []
     text = text_of(path)
     with parsing(path):
-        columns = read_sheet(text, (), notes, spaces=True)
+        columns = read_sheet(text, [column.name for column in source.ids], notes, spaces=True)
         names = next((c for c in columns if len(columns) > 1 and _names_files(c, source.files)), None)
-        _check_decimals(columns, text)
-        columns = _targets([column for column in columns if column is not names])
+        pairs = ids.shared(source.ids, columns)
+        keys = [names, *(theirs for _, theirs in pairs)]
+        rest = [column for column in columns if column not in keys]
+        if not rest:  # what the files share is the labels themselves
+            pairs = []
+            rest = columns
+        if not pairs:
+            _check_decimals(columns, text)
+        columns = _targets(rest)
+        rows: Sequence[int] = range(len(columns[0].cells))
         if names:
             rows = _rows(names, source.files)
-            columns = [_part(column, rows) for column in columns]
-        elif len(columns) == 1 and not columns[0].name and (start := _titles(columns[0], count)):
-            notes = [f"line {columns[0].lines[start - 1]}{' and above' * (start > 1)} (a header)"]
-            columns = [_part(columns[0], list(range(start, len(columns[0].cells))))]
+        elif pairs:
+            rows = ids.label_rows(pairs, "line")
+            source.used.append(ids.note(pairs))
+        elif len(columns) == 1 and not columns[0].name:
+            start = _titles(columns[0], count)
+            rows = rows[start:]
+            if start:
+                above_too = " and above" if start > 1 else ""
+                notes = [f"line {columns[0].lines[start - 1]}{above_too} (a header)"]
     source.skipped += [note.replace(" (", f" of '{path}' (") for note in notes]
-    return labels.of_columns(columns, path), bool(names)
-
-
-def _part(column: Column, rows: list[int]) -> Column:
-    return replace(column, cells=[column.cells[at] for at in rows], lines=[column.lines[at] for at in rows])
+    return labels.of_columns([column.part(rows) for column in columns], path), bool(names)
 
 
 def _targets(columns: list[Column]) -> list[Column]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,40 @@ import numpy as np
 
 from ..arrays import Array
 from ..errors import CallerError, DataError, one_line
-from . import beside
+from . import beside, ids
 from .columns import LABEL, MISSING, NUMBER, Column, check_commas, listed
 from .files import parsing, reading
 
 _AMOUNT = re.compile(r"[-+]?([$€£]\s?[-+]?\d[\d.,]*|\d[\d.,]*\s?[^\d\s]{1,4})")
 _NAMES = ("none", "null", "nil", "missing")  # missing among numbers, but fair names for a class
+LONGEST_NAME = 1000
+MOST_CLASSES = 100_000  # more distinct labels are targets
+
+
+@dataclass(frozen=True)
+class LabelList:
+    """All the labels that were given, along the first axis of `values`, and where they stand."""
+
+    values: Array
+    origin: str  # the file in quotes, or words for the object
+    lines: Sequence[int] = ()  # of a text file
+    files: Sequence[Path] = ()  # where the labels are the names of subfolders
+    ids: list[Column] = field(default_factory=list)  # of a .npz file
+
+    def first_places(self) -> dict[str, str]:
+        """For each name or whole number, where it first stands, in words. Maps of numbers are not searched."""
+        if self.values.dtype.kind == "f" or (self.values.dtype.kind != "U" and self.values.ndim > 1):
+            return {}
+        distinct, firsts = np.unique(self.values, return_index=True)
+        rows = firsts[:MOST_CLASSES] // self.values[0].size
+        return {str(value): self._place(row) for value, row in zip(distinct.tolist(), rows.tolist())}
+
+    def _place(self, row: int) -> str:
+        if self.files:
+            return f"the folder of '{self.files[row]}'"
+        if self.lines:
+            return f"line {self.lines[row]} of {self.origin}"
+        return f"row {row + 1} of {self.origin}"
 
 
 def key(labels: Any) -> str | None:
@@ -41,16 +70,21 @@ def pick(names: Iterable[Any], name: str | None, origin: str) -> Any:
     return found[0]
 
 
-def of_numpy(path: Path, name: str | None = None) -> tuple[str | None, Array]:
+def of_numpy(path: Path, name: str | None = None) -> tuple[str | None, LabelList]:
     """The key that they have in a .npz file, and the labels."""
+    origin = f"'{path}'"
     with reading(path):
-        if not isinstance(found := np.load(path, mmap_mode="r", allow_pickle=False), np.ndarray):
-            with found:
-                found = found[name := pick(found.files, name, f"'{path}'")]
-    return name, of_object(found, f"'{path}'")
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return name, of_object(loaded, origin)
+        with loaded:
+            name = pick(loaded.files, name, origin)
+            values = loaded[name]
+            keys = ids.of_arrays(loaded) if len(loaded.files) > 1 else []
+    return name, LabelList(of_object(values, origin).values, origin, ids=keys)
 
 
-def of_object(given: Any, origin: str = "labels") -> Array:
+def of_object(given: Any, origin: str = "labels") -> LabelList:
     try:
         x = np.asarray(given)
     except ValueError as error:
@@ -65,17 +99,17 @@ def of_object(given: Any, origin: str = "labels") -> Array:
         if rows is not None:
             cells = [_cell(value) for value in x.ravel().tolist()]
             x = _parsed(Column(1, "", cells, rows.tolist()), "row").reshape(x.shape)
-        return _plain(x)
+        return LabelList(_plain(x), origin)
     except ValueError as error:
         raise DataError(f"{origin}: {error}") from error
 
 
-def of_columns(columns: Sequence[Column], path: Path) -> Array:
+def of_columns(columns: Sequence[Column], path: Path) -> LabelList:
     with parsing(path):
         found = [_parsed(column, "line") for column in columns]
         if len(found) > 1 and any(x.dtype.kind == "U" for x in found):
             raise ValueError(f"only numbers can be several targets; keep one of {listed(columns)}, or call it 'label'")
-        return _plain(np.stack(found, 1))
+        return LabelList(_plain(np.stack(found, 1)), f"'{path}'", columns[0].lines)
 
 
 def _cell(value: Any) -> str:
@@ -89,6 +123,9 @@ def _parsed(column: Column, unit: str) -> Array:
     distinct = Counter(cells)
     numeric = all(NUMBER.fullmatch(x) or MISSING.fullmatch(x) for x in distinct)
     for cell in distinct:
+        if len(cell) > LONGEST_NAME:
+            line = column.lines[cells.index(cell)]
+            raise ValueError(f"{unit} {line} has a text of {len(cell):,} characters, which is no label")
         absent = MISSING.fullmatch(cell) and (numeric or cell.lower() not in _NAMES)
         if absent or re.fullmatch(r"(?i)[+-]?(nan|inf(inity)?)" if numeric else "(?i)nan", cell):
             fault = f"the label {cell!r}, which is no value" if cell else "an empty label"
@@ -119,13 +156,13 @@ def _plain(x: Array) -> Array:
 def class_numbers(names: list[str], folder: Path | None, used: list[str]) -> list[int] | None:
     """The number of each name, if a config.json beside the model knows them all."""
     config = beside.settings(path := beside.find(folder, "config.json"))
-    for field, order in (("id2label", -1), ("label2id", 1)):
-        if isinstance(table := config.get(field), dict):
+    for entry, order in (("id2label", -1), ("label2id", 1)):
+        if isinstance(table := config.get(entry), dict):
             pairs = [(str(a), str(b))[::order] for a, b in table.items()]
             for fold in (str, str.casefold):
-                ids = {fold(name): at for name, at in pairs if at.isdecimal()}
+                numbers = {fold(name): at for name, at in pairs if at.isdecimal()}
                 seen = Counter(fold(name) for name, _ in pairs)
-                if all(fold(name) in ids and seen[fold(name)] == 1 for name in names):
+                if all(fold(name) in numbers and seen[fold(name)] == 1 for name in names):
                     used.append(f"'{path}' (the numbers of the classes)")
-                    return [int(ids[fold(name)]) for name in names]
+                    return [int(numbers[fold(name)]) for name in names]
     return None

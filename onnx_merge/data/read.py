@@ -13,7 +13,7 @@ from ..graph.inputs import Input
 from ..options import Options
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
-from . import align, feeds, files, labels, outliers, positions, text
+from . import align, feeds, files, ids, labels, outliers, positions, text
 from .encode import encode
 from .fit import Rows, block
 from .source import Source
@@ -27,25 +27,36 @@ def read(options: Options, inputs: list[Input], rng: np.random.Generator, folder
     limit = options.samples or SETTINGS.samples
     inputs = positions.numbered(inputs, folder, options.tokenizer)
     source = _source(options, inputs, limit, rng, folder)
-    if not (held := [part for part in source.parts if isinstance(part, Rows)]):
-        raise DataError("the data holds no samples; an iterator or a reader may have been used up")
-    ends = np.cumsum([part.count for part in held])
-    chosen = rng.choice(ends[-1], min(limit, ends[-1]), replace=False)
-    owners = np.searchsorted(ends, chosen, side="right")
-    samples = Samples((held[at], int(row - ends[at]) + held[at].count) for at, row in zip(owners, chosen))
-    all_ends = np.cumsum([part.count for part in source.parts])
-    numbers = chosen + (all_ends[[isinstance(part, Rows) for part in source.parts]] - ends)[owners]
+    samples, numbers = _draw(source, limit, rng)
     odd = _outliers(samples, numbers, inputs)
-    more = len(odd) - MOST_NAMED
-    source.skipped += list(odd.values())[:MOST_NAMED] + [f"{more:,} more such samples"] * (more > 0)
-    if not (kept := [at for at in range(len(samples)) if at not in odd]):
+    source.skipped += list(odd.values())[:MOST_NAMED]
+    if len(odd) > MOST_NAMED:
+        source.skipped.append(f"{len(odd) - MOST_NAMED:,} more such samples")
+    kept = [at for at in range(len(samples)) if at not in odd]
+    if not kept:
         raise DataError(f"every sample holds a stray value, such as {next(iter(odd.values()))}; fill those in")
     samples = samples[kept]
-    samples.found, samples.numbers = int(all_ends[-1]), numbers[kept].tolist()
+    samples.found = sum(part.count for part in source.parts)
+    samples.numbers = numbers[kept].tolist()
     if options.labels is not None:
         align.label(samples, source, options.labels, options.data, folder)
     samples.skipped, samples.used = source.skipped, source.used
     return samples
+
+
+def _draw(source: Source, limit: int, rng: np.random.Generator) -> tuple[Samples, Array]:
+    """At most `limit` of the samples that can be read, and the position of each in the source."""
+    held = [(at, part) for at, part in enumerate(source.parts) if isinstance(part, Rows)]
+    if not held:
+        raise DataError("the data holds no samples; an iterator or a reader may have been used up")
+    readable = [part.readable for _, part in held]
+    ends = np.cumsum([len(rows) for rows in readable])
+    chosen = rng.choice(ends[-1], min(limit, ends[-1]), replace=False)
+    owners = np.searchsorted(ends, chosen, side="right")
+    rows = np.concatenate(readable)[chosen]
+    samples = Samples((held[owner][1], int(row)) for owner, row in zip(owners, rows))
+    starts = np.cumsum([0] + [part.count for part in source.parts])
+    return samples, starts[[held[owner][0] for owner in owners]] + rows
 
 
 def _source(options: Options, inputs: list[Input], limit: int, rng: np.random.Generator, folder: Path | None) -> Source:
@@ -60,6 +71,9 @@ def _source(options: Options, inputs: list[Input], limit: int, rng: np.random.Ge
         else:
             if key is not None and path.suffix.lower() == ".npz":
                 key, source.labels = labels.of_numpy(path, key)
+            elif options.labels is not None and path.suffix.lower() == ".npz":
+                with files.reading(path), np.load(path, allow_pickle=False) as archive:
+                    source.ids = ids.of_arrays(archive)
             arrays = files.arrays(path, inputs, but=key)
         source.parts = [block(arrays, inputs, f"'{path}'", whole_feed=False)]
     elif isinstance(data, Mapping) or hasattr(data, "__array__") or _is_nested_numbers(data):
@@ -67,8 +81,10 @@ def _source(options: Options, inputs: list[Input], limit: int, rng: np.random.Ge
             source.labels = labels.of_object(data[key := labels.pick(data, key, "the data")])
             data = {name: x for name, x in data.items() if name != key}
         source.parts = [block(feeds.named(data), inputs, "the data", whole_feed=False)]
+        if isinstance(data, Mapping):
+            source.ids = ids.of_arrays(data)
     elif hasattr(data, "get_next") or (isinstance(data, Iterable) and not isinstance(data, bytes)):
-        return feeds.from_iterable(data, inputs, limit, count_all=options.labels is not None)
+        return feeds.from_iterable(data, inputs, limit, rng, align.count(options.labels))
     else:
         raise DataError(f"data must be a path, an array, a dict of arrays or an iterable of feeds, not {type(data)}")
     return source

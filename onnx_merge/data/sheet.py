@@ -1,13 +1,11 @@
 """A CSV file whose cells may be any text, as columns: labels, or sentences."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from statistics import mode
 
+from .cells import Row, split_rows
 from .columns import MISSING, NUMBER, Column, is_heading, numbers
 
 SEPARATORS = "\t;|,"
@@ -16,8 +14,6 @@ MOST_TITLES = 8
 _FILE = re.compile(r"\S+\.[a-z]{2,4}", re.IGNORECASE)
 _WORD = re.compile(r"[^\W\d]+")
 _COMMENT = re.compile(r"#\s.*|sep=.?", re.DOTALL)
-
-Row = tuple[int, list[str]]
 
 
 def read_sheet(text: str, asked: Sequence[str], skipped: list[str], spaces: bool = False) -> list[Column]:
@@ -47,48 +43,32 @@ def _latter(rows: list[Row]) -> list[Row]:
     return rows[min(len(rows) // 2, MOST_TITLES) :]
 
 
-def _rows(text: str, separator: str, quoted: bool) -> list[Row]:
-    rows, line = [], 1
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if "".join(cells).strip(SEPARATORS):
-            rows.append((line, cells))
-        line = reader.line_num + 1
-    return rows
+def _rows(text: str, separator: str) -> list[Row]:
+    """Those that are not blank."""
+    return [(line, cells) for line, cells in split_rows(text, separator) if "".join(cells).strip(SEPARATORS)]
 
 
 def _split(text: str, spaces: bool) -> list[Row]:
     """By the separator that nearly all rows have, and most of them equally often; else each row is one cell."""
-    best, most = [], 0
+    best: list[Row] = []
+    most = 0
     for separator in (x for x in SEPARATORS if x in text):
-        for quoted in (True, False)[: 1 + (separator == "\t")]:  # many a TSV takes a quote as any other character
-            with suppress(csv.Error):
-                rows = _rows(text, separator, quoted)
-                widths = Counter(len(cells) for _, cells in _latter(rows))
-                if rows and widths[1] <= 0.1 * widths.total():
-                    width = widths.most_common(1)[0][0]
-                    if (even := sum(len(cells) == width for _, cells in rows)) > most:
-                        best, most = rows, even
+        rows = _rows(text, separator)
+        widths = Counter(len(cells) for _, cells in _latter(rows))
+        if not rows or widths[1] > 0.1 * widths.total():
+            continue
+        width = widths.most_common(1)[0][0]
+        even = sum(len(cells) == width for _, cells in rows)
+        if even > most:
+            best = rows
+            most = even
     if best:
-        return _closed(best, text)
+        return best
     if spaces:
-        rows = _rows(re.sub(r"(?m) +$", "", text), " ", True)
+        rows = _rows(re.sub(r"(?m) +$", "", text), " ")
         if all(numbers(x) == len(x) > 1 or (len(x) > 1 and _FILE.fullmatch(x[0])) for _, x in _latter(rows)):
             return [(n, [x[0], " ".join(x[1:])] if _FILE.fullmatch(x[0]) and numbers(x) < 2 else x) for n, x in rows]
-    return _closed(_rows(text, WHOLE, True), text)
-
-
-def _closed(rows: list[Row], text: str) -> list[Row]:
-    """A quote that is never closed would swallow the rest of the file."""
-    if rows and "\n" in (last := rows[-1][1][-1]) and text.rstrip().endswith(last[last.rindex("\n") :]):
-        raise ValueError(f"line {rows[-1][0]} opens a quote that is never closed; close it, or double it")
-    return rows
+    return _rows(text, WHOLE)
 
 
 def _start(rows: list[Row], width: int, asked: Sequence[str]) -> tuple[int, list[str]]:

@@ -3,16 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..arrays import Array
+from .columns import Column
 from .fit import Extent, Rows
+from .labels import LabelList
 
 
 @dataclass
 class Source:
     parts: list[Rows | Extent] = field(default_factory=list)  # in order; a mere extent where the limit left it unread
-    complete: bool = True  # or an iterable may hold more
+    complete: bool = True  # or an iterable holds more than was read
     files: list[Path] = field(default_factory=list)  # of a folder: one for each part
-    labels: Array | None = None  # that the data holds itself
+    labels: LabelList | None = None  # that the data holds itself
+    ids: list[Column] = field(default_factory=list)  # what may identify its rows to a file of labels
     skipped: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
 

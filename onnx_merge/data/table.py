@@ -1,6 +1,5 @@
 """A CSV file with one sample in each row, as people and spreadsheets save it."""
 
-import csv
 import re
 from collections import Counter
 from math import prod
@@ -13,7 +12,8 @@ from ..arrays import Array, Feed
 from ..errors import DataError
 from ..graph.inputs import Input
 from . import labels, tokens
-from .columns import MISSING, NUMBER, Column, check_commas, is_heading, named, numbers
+from .cells import split_line
+from .columns import MISSING, NUMBER, SOME_ID, Column, check_commas, is_heading, named, numbers
 from .features import for_inputs, main_header
 from .files import parsing, text_of
 from .sheet import MOST_TITLES
@@ -35,17 +35,14 @@ def read_table(path: Path, inputs: list[Input], label: str | None, source: Sourc
     needed = tokens.primary(inputs)
     sizes = [prod(size or 0 for size in (spec.shape or spec.dims)[spec.batched :]) for spec in needed]
     with parsing(path):
-        table, targets = _parse(lines, {spec.name: size for spec, size in zip(needed, sizes)}, label, source.skipped)
+        by_input = {spec.name: size for spec, size in zip(needed, sizes)}
+        table, targets, source.ids = _parse(lines, by_input, label, source.skipped)
     source.labels = labels.of_columns(targets, path) if targets else None
     if len(needed) == 1:
         return table
     if not all(sizes):
         raise DataError(f"'{path}': columns cannot be shared out among inputs of varying size; use .npz")
     return {spec.name: part for spec, part in zip(needed, np.split(table, np.cumsum(sizes)[:-1], 1))}
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))]
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -57,7 +54,7 @@ def _separator(lines: list[Line], width: int | None) -> str:
     sample = [line for _, line in lines[len(lines) // 2 :][:10]]
 
     def merit(separator: str) -> tuple[float, bool, bool]:
-        rows = [_trimmed(_cells(line, separator)) for line in sample]
+        rows = [_trimmed(split_line(line, separator)) for line in sample]
         return sum(numbers(row) / max(len(row), 1) for row in rows), len(rows[0]) == width, separator in sample[0]
 
     return max(SEPARATORS, key=merit)
@@ -93,13 +90,13 @@ def _starts_with_an_axis(table: Array) -> bool:
 
 def _parse(
     lines: list[Line], sizes: dict[str, int], label: str | None, skipped: list[str]
-) -> tuple[Array, list[Column]]:
-    """The inputs' numbers, and the labels' columns."""
+) -> tuple[Array, list[Column], list[Column]]:
+    """The inputs' numbers, the labels' columns, and the columns that may hold ids."""
     if not lines:
         raise ValueError("it holds no rows")
     width = sum(sizes.values()) if all(sizes.values()) else None
     separator = _separator(lines, width and width + (label is not None))
-    rows = [_cells(line, separator) for _, line in lines]
+    rows = [split_line(line, separator) for _, line in lines]
     typical = mode(len(_trimmed(cells)) for cells in rows[len(rows) // 2 :])
     if label and not label.isdecimal():  # the last column may be mostly empty
         typical += any(
@@ -117,12 +114,18 @@ def _parse(
     targets = [] if label is None else named(columns, label, "--labels")
     index = any(not cells[0] for cells in headers[:1])  # a nameless first column is a row index
     notes: list[str] = []
-    table = _numbers(for_inputs([c for c in columns[index:] if c not in targets], sizes, bool(targets), notes))
+    features = for_inputs([c for c in columns[index:] if c not in targets], sizes, bool(targets), notes)
+    table = _numbers(features)
     axis = int(not headers and _starts_with_an_axis(table))
-    if start := start + axis:
-        skipped.append(f"line {lines[start - 1][0]}{' and above' * (start > 1)} (a header)")
+    start += axis
+    if start:
+        above_too = " and above" if start > 1 else ""
+        skipped.append(f"line {lines[start - 1][0]}{above_too} (a header)")
     skipped += notes
-    return table[axis:], [Column(c.number, c.name, c.cells[axis:], c.lines[axis:]) for c in targets]
+    taken = {*features, *targets}
+    ids = [column for column in columns if column not in taken or SOME_ID.fullmatch(column.name)]
+    body_rows = range(axis, len(places))
+    return table[axis:], [c.part(body_rows) for c in targets], [c.part(body_rows) for c in ids]
 
 
 def _numbers(columns: list[Column]) -> Array:

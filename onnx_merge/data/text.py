@@ -84,6 +84,7 @@ def read_texts(options: Options, source: Source) -> Sequence[Text]:
                 raise ValueError(f"line {column.lines[column.cells.index('')]} has no text; fill it in, or remove it")
     if unused := [column for column in rest if column not in chosen]:
         source.skipped.append(f"the column{'s' * (len(unused) > 1)} {listed(unused)} (not the text)")
+    source.ids = unused
     source.labels = labels.of_columns(targets, path) if targets else None
     return chosen[0].cells if len(chosen) == 1 else list(zip(chosen[0].cells, chosen[1].cells))
 

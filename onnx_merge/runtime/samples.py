@@ -37,9 +37,10 @@ class Samples:
         # About the source, as `read` sets them. A part or a sum of samples starts afresh.
         self.found = len(self.items)  # how many samples it held, as far as it was read
         self.skipped: list[str] = []  # what was left out, and why
-        self.used: list[str] = []  # files beside the model that it was read with
+        self.used: list[str] = []  # files beside the model that it was read with, and how its labels were matched
         self.labels: Array | None = None  # of each sample: numbers, or the names of classes
-        self.classes: list[str] = []  # all the names among its labels, sorted
+        self.classes: list[str] = []  # all the names among its labels, or of its subfolders, sorted
+        self.label_places: dict[str, str] = {}  # where each name or whole number first stands, in words
         self.numbers = list(range(self.found))  # each sample's position in it, from 0
 
     @classmethod

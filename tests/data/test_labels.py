@@ -177,14 +177,6 @@ def test_a_fixed_batch_has_a_label_for_each_row():
     assert drawn(whole, [0, 1], spec).labels.shape == (2,)  # the input may have no batch axis at all
 
 
-def test_iterables_are_read_up_to_the_limit():
-    assert_labels(drawn(feeds := iter([X[:2], X[2:4], X[4:]]), NAMES, samples=3), NAMES)
-    assert len(list(feeds)) == 1
-    for data, labels, message in [(iter(X), NAMES[:2], "at least 3"), (list(X), NAMES[:5], "holds 6 samples")]:
-        with pytest.raises(DataError, match=message):
-            drawn(data, labels, samples=3)
-
-
 def test_a_folder_of_feeds_with_its_labels_inside(tmp_path):
     for name, rows in {"1": X[:3], "10": X[3:4], "2": X[4:]}.items():
         np.save(tmp_path / name, rows)

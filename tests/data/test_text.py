@@ -117,6 +117,81 @@ def test_lengths(home, inputs, files, length):
     assert (long, short) == ([1, *[4] * (length - 2), 2], [1, 5, 2, *[3] * (length - 3)])
 
 
+LEFT_PADDING = {"padding": {"direction": "Left", "pad_id": 3, "pad_type_id": 0}}
+LEFT_CUT = {"truncation": {"direction": "Left", "max_length": 4}}
+
+
+@pytest.mark.parametrize(
+    ("own", "config", "expected"),
+    [
+        (LEFT_PADDING, {}, [[1, 4, 5, 2], [3, 1, 6, 2]]),
+        ({}, {"padding_side": "left"}, [[1, 4, 5, 2], [3, 1, 6, 2]]),
+        ({}, {"tokenizer_class": "LlamaTokenizerFast"}, [[1, 4, 5, 2], [3, 1, 6, 2]]),
+        (LEFT_CUT, {}, [[1, 5, 6, 2], [1, 6, 2, 3]]),
+        ({}, {"truncation_side": "left"}, [[1, 5, 6, 2], [1, 6, 2, 3]]),
+        (LEFT_PADDING | LEFT_CUT, {"padding_side": "right", "truncation_side": "right"}, [[1, 4, 5, 2], [1, 6, 2, 3]]),
+    ],
+)
+def test_the_sides_that_are_padded_and_cut(home, own, config, expected):
+    (home / "tokenizer.json").write_text(json.dumps(TOKENIZER | own))
+    (home / "tokenizer_config.json").write_text(json.dumps(config))
+    feed = ordered(drawn(home, ["a b c", "c"], bert((None, 4)))).feed()
+    assert feed["input_ids"].tolist() == expected
+    np.testing.assert_array_equal(feed["attention_mask"], feed["input_ids"] != 3)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, [0, 1, 2, 2]),
+        ({"padding_side": "left"}, [0, 0, 1, 2]),
+        ({"model_type": "roberta"}, [2, 3, 4, 1]),
+        ({"model_type": "xlm-roberta", "pad_token_id": 3, "padding_side": "left"}, [3, 4, 5, 6]),
+        ({"tokenizer_class": "CamembertTokenizer"}, [2, 3, 4, 1]),
+        ({"model_type": "bert", "tokenizer_class": "XLMRobertaTokenizer"}, [0, 1, 2, 2]),
+    ],
+)
+def test_position_ids_start_where_the_model_counts_from(home, config, expected):
+    (home / "config.json").write_text(json.dumps(config))
+    inputs = [*bert((None, 4)), Input("position_ids", np.dtype(np.int64), (None, 4))]
+    feed = drawn(home, ["c"], inputs).feed()
+    assert feed.pop("position_ids").tolist() == [expected]
+    assert drawn(home, feed, inputs).feed()["position_ids"].tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [("x.csv", "{text},{n}"), ("x.csv", "{mood};{text}"), ("x.tsv", "{text}\t{mood}"), ("x.csv", "{text}")],
+)
+@pytest.mark.parametrize(
+    ("opening", "closing"), [('"a b', 'a b"'), ('"a b', 'a" b'), ('"a b', '"a b'), ('"a b', "a b")]
+)
+def test_stray_quotes_swallow_no_lines(home, name, row, opening, closing):
+    texts = ["a b"] * 5 + [opening] + ["b c"] * 9 + [closing] + ["a b"] * 4
+    rows = [row.format(text=text, n=at % 2, mood=["good", "bad"][at % 2]) for at, text in enumerate(texts)]
+    header = row.format(text="text", n="label", mood="label")
+    found = ids(drawn(home, (name, "\n".join([header, *rows]))))
+    assert len(found) == 20
+    assert found[6:15] == [[1, 5, 6, 2]] * 9
+
+
+def test_a_long_quoted_text_spans_lines(home):
+    text = "a b, c\nb a\n\nc, a, b\nb b\nc c"
+    samples = drawn(home, ("x.csv", f'text,label\na b,0\n"{text}",1\nb c,0\n'), labels="label")
+    assert samples.labels[np.argsort(samples.numbers)].tolist() == [0, 1, 0]
+
+
+def test_a_text_may_have_any_length(home):
+    samples = drawn(home, ("x.csv", f'text,label\n"{"a " * 70_000}",1\nb c,0\n'), bert((None, 4)), labels="label")
+    assert ids(samples) == [[1, 4, 4, 2], [1, 5, 6, 2]]
+
+
+def test_texts_get_their_labels_by_id(home):
+    (home / "y.csv").write_text("id,label\nq3,2\nq1,0\nq2,1\n")
+    samples = drawn(home, ("x.csv", "id,text\nq1,a b\nq2,b c\nq3,c a\n"), labels=home / "y.csv")
+    assert samples.labels.tolist() == samples.numbers
+
+
 def test_no_mask_no_padding(home):
     samples = ordered(drawn(home, TEXTS, bert()[:1]))
     assert [ids(samples[at : at + 1])[0] for at in range(3)] == [[x for x in row if x != 3] for row in IDS]
@@ -134,7 +209,6 @@ def test_a_fixed_batch(home):
         (("x.csv", "text,y\na b,1\n"), {"text": ["body"]}, "no column; the columns are 'text', 'y'"),
         (("x.csv", "text,y\na b,1\n,2\nc a,1\n"), {}, "line 3 has no text"),
         (("x.csv", "text,y\na, b,1\nb c,0\nc a,1\nb b,1\n"), {}, "line 2 has 3 values"),
-        (("x.csv", 'text\na b\n"b c\nc a\n'), {}, "line 3 opens a quote"),
         (["a", None], {}, "row 2 of the data is None"),
         (TEXTS, {"tokenizer": "absent.json"}, "cannot read 'absent.json'"),
         (np.array(IDS), {"tokenizer": "any.json"}, "a list of strings"),
