@@ -1,6 +1,8 @@
 """Matches the user's labels with one of the model's outputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -11,7 +13,15 @@ from ..graph.net import Net
 from ..runtime.runner import Runner
 from ..runtime.samples import Batch, Block, Samples
 from ..runtime.stages import Stages
+from ..settings import SETTINGS
+from . import chance, class_names
+from .judge import Reference
+from .pairing import MARK
 from .parts import Part
+from .readings import NO_LABEL, Reader, Reading
+from .task import Values
+
+LEAST_EXAMINED = 8  # samples, however large their outputs
 
 
 @dataclass(frozen=True)
@@ -20,69 +30,111 @@ class Labels:
 
     name: str
     part: Part | None
-    of: dict[tuple[Block, int], Array]  # by sample: a class for each cell, or all its targets
+    of: dict[tuple[Block, int], Array]  # by sample that has any: a class or NO_LABEL for each decision, or its targets
+    tags: int = 0  # the part's channels, where each is a decision of its own between no and yes
 
 
 def match(runner: Runner, net: Net, parts: list[Part], samples: Samples, logit: bool) -> Labels:
-    """By size: one label for each cell of an output is a class, and one for each of its values is a target.
+    """The labels of `samples`, for the output that predicts them best of those that they fit in size and kind.
 
-    With `logit`, a lone value is the score of two classes, though no Sigmoid follows.
+    With `logit`, a lone value is the score of two classes, though no Sigmoid follows. What was decided goes in
+    `samples.used` and `samples.skipped`, for the summary.
     """
+    names = [*net.outputs, *(part.name for part in parts)]
+    (example,) = Stages(runner.engine, net, [Batch.of(runner.example)], names).fetch(names)
+    shapes = {name: y.shape for name, y in example.items() if isinstance(y, np.ndarray) and is_float(y.dtype)}
     assert samples.labels is not None
-    given, names = samples.labels.reshape(len(samples), -1), [*net.outputs, *(part.name for part in parts)]
-    (values,) = Stages(runner.engine, net, [Batch.of(runner.example)], names).fetch(names)
-    shape = {name: y.shape for name, y in values.items() if isinstance(y, np.ndarray) and is_float(y.dtype)}
-    size, named = given.shape[1], given.dtype.kind in "US"
-    for part in parts:
-        count = prod(shape[part.name]) // part.cells
-        marked = count > 1 and not named and np.isin(given, (0, 1)).all() and (given.sum(1) == part.cells).all()
-        if (
-            size == part.cells * count and not named and (part.link == "Softmax" or (marked and not part.link))
-        ):  # one-hot
-            classes = np.moveaxis(given.reshape(-1, *shape[part.name]), part.axis + 1, -1).argmax(-1)
-            return Labels(part.name, part, dict(zip(samples.items, classes.reshape(len(given), -1))))
-        two = len(np.unique(given)) == 2 and (part.link == "Sigmoid" or (count == 1 and (named or logit)))
-        binary = two and size == part.cells * count
-        if binary or (count > 1 and size == part.cells):
-            classes = _classes(given, _names(net) or _sorted(samples), 2 if binary else count)
-            return Labels(part.name, part, dict(zip(samples.items, classes)))
-    outputs = [name for name in net.outputs if name in shape]
-    for name in outputs if not named else ():
-        if prod(shape[name]) == size:
-            return Labels(name, None, dict(zip(samples.items, given.astype(float))))
-    sizes = ", ".join(f"'{name}' {list(shape[name])}" for name in outputs)
-    raise DataError(
-        f"each sample has {size:,} {'class names' if named else 'labels'}, which fits no output ({sizes}); "
-        "for other kinds of score, pass score= to the library"
-    )
+    size = samples.labels[0].size
+    candidates = [part.name for part in parts if size in (part.cells, prod(shapes[part.name]))]
+    candidates += [name for name in net.outputs if name in shapes and prod(shapes[name]) == size]
 
+    room = SETTINGS.memory // (16 * max(sum(prod(shapes[name]) for name in candidates), 1))
+    examined = samples[: max(room, LEAST_EXAMINED)]
+    reference = cache(lambda: Reference(runner.engine, net, candidates, runner.batches(examined)))
 
-def _names(net: Net) -> list[str]:
-    """The classes that a model converted from scikit-learn holds."""
-    for node in net.nodes.values():
-        if node.op == "ZipMap":
-            found = node.attrs.get("classlabels_strings") or node.attrs["classlabels_int64s"]
-            return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in found]
-        if node.op == "ArrayFeatureExtractor" and net.constant(node.inputs[0]):
-            return [str(x) for x in net.array(node.inputs[0]).tolist()]
-    return []
+    def outputs() -> tuple[Array, Iterator[Values]]:
+        places = {item: at for at, item in enumerate(samples.items)}
+        return np.array([places[item] for item in reference().items]), iter(reference())
 
-
-def _sorted(samples: Samples) -> list[str]:
-    assert samples.labels is not None
-    return list(samples.classes or np.unique(samples.labels).tolist()) if samples.labels.dtype.kind in "US" else []
-
-
-def _classes(given: Array, names: list[str], count: int) -> Array:
-    if names and len(names) != count:
+    reader = Reader(samples, class_names.held_by(net), outputs)
+    readings, faults = _readings(reader, net, parts, shapes, logit)
+    if not readings and not faults:
+        sizes = ", ".join(f"'{name}' {list(shapes[name])}" for name in net.outputs if name in shapes)
         raise DataError(
-            f"the labels name {len(names):,} classes, and the model has {count:,}; "
-            f"give each sample its class's number, from 0 to {count - 1}"
+            f"each sample has {size:,} {'class names' if reader.named else 'labels'}, which fits no output ({sizes}); "
+            "for other kinds of score, pass score= to the library"
         )
-    found, places = np.unique(given, return_inverse=True)
-    numbers = {name: at for at, name in enumerate(names or map(str, range(count)))}
-    words = [str(int(x) if isinstance(x, float | bool) and x == int(x) else x) for x in found.tolist()]
-    if unknown := [word for word in words if word not in numbers]:
-        known = ", ".join(map(repr, names[:8])) + ", ..." * (count > 8) if names else f"0 to {count - 1}"
-        raise DataError(f"the label {unknown[0][:40]!r} is no class of the model, whose classes are {known}")
-    return np.array([numbers[word] for word in words])[places].reshape(given.shape)
+    reading = _best(reader, readings, faults)
+    if len(readings) + len(faults) > 1:
+        samples.used.append(
+            f"the labels for '{_output_after(net, reading.name, parts)}' (the output that they fit best)"
+        )
+    samples.used += reading.notes
+    return _by_sample(reading, samples)
+
+
+def _readings(
+    reader: Reader, net: Net, parts: list[Part], shapes: dict[str, tuple[int, ...]], logit: bool
+) -> tuple[list[Reading], list[DataError]]:
+    """Every way to read the labels, and why they are no classes of the other parts of their size."""
+    readings = []
+    faults = []
+    scores = set()  # the parts that hold scores of classes, so that their outputs predict no targets
+    # Known scores come first, then the narrowest: those are the likeliest to be what a faulty label was meant for.
+    for part in sorted(parts, key=lambda part: (part.link is None, prod(shapes[part.name]))):
+        try:
+            reading = reader.as_classes(part, shapes[part.name], logit)
+        except DataError as fault:
+            faults.append(fault)
+            if prod(shapes[part.name]) == reader.size:
+                scores.add(_own_name(net, part.name))
+            continue
+        if reading:
+            readings.append(reading)
+            scores.add(_own_name(net, part.name))
+    for name in net.outputs:
+        if name in shapes and scores.isdisjoint(_made_of(net, name, parts)):
+            reading = reader.as_targets(name, shapes[name])
+            if reading:
+                readings.append(reading)
+    return readings, faults
+
+
+def _best(reader: Reader, readings: list[Reading], faults: list[DataError]) -> Reading:
+    """The reading that the original does best on. If it does well on none, a fault is the likelier cause."""
+    if len(readings) == 1 and not faults:
+        return readings[0]
+    skills = [reader.skill(reading) for reading in readings]
+    if faults and max(skills, default=0) <= chance.LEAST_SKILL:
+        raise faults[0]
+    return readings[int(np.argmax(skills))]
+
+
+def _by_sample(reading: Reading, samples: Samples) -> Labels:
+    """Samples without any label are fitted on, but not scored."""
+    truth = reading.truth.reshape(len(samples), -1)
+    missing = (truth == NO_LABEL) if reading.part else np.zeros(truth.shape, bool)
+    if missing.all():
+        raise DataError("every label is a code for 'no label', such as -1; give the samples their classes")
+    if missing.any():
+        samples.skipped.append(f"{missing.sum():,} of {missing.size:,} labels in the score (they mean 'no label')")
+    of = {samples.items[at]: truth[at] for at in np.flatnonzero(~missing.all(1))}
+    return Labels(reading.name, reading.part, of, reading.tags)
+
+
+def _made_of(net: Net, output: str, parts: list[Part]) -> set[str]:
+    """A graph output, and the values that it is computed from, back to the nearest parts."""
+    names = {_own_name(net, part.name) for part in parts}
+    return {output, *(name for node in net.upstream([output], names.__contains__) for name in node.reads)}
+
+
+def _output_after(net: Net, name: str, parts: list[Part]) -> str:
+    """The graph output that a user knows a value by."""
+    own = _own_name(net, name)
+    return next((output for output in net.outputs if own in _made_of(net, output, parts)), own)
+
+
+def _own_name(net: Net, name: str) -> str:
+    """The model's own value, for the copy that a pairing of two models judges."""
+    node = net.source(name)
+    return node.inputs[0] if node and MARK in name else name

@@ -120,7 +120,7 @@ def test_sigmoid_outputs_are_classes_of_their_own(units):
     [
         (lambda y: y + 1, "'3' is no class of the model, whose classes are 0 to 2"),
         (lambda y: y + 0.5, "no class of the model"),
-        (lambda y: NAMES[y % 2], "name 2 classes, and the model has 3"),
+        (lambda y: NAMES[y % 2], "do not show which of its classes the label 'ant'"),
         (lambda y: y[::-1], "guessing gives"),
         (lambda y: np.stack([y, y], 1), "fits no output"),
         (lambda y: y[1:], "2,999"),
