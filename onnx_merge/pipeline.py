@@ -1,5 +1,6 @@
 """A run from end to end: load, trace, reduce, plan, apply, distil, judge, verify."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,8 @@ from .planning.builder import Builder
 from .planning.flat import FlatBuilder, sparing
 from .planning.moves import Moves
 from .planning.planner import Planner
+from .planning.widths import Widths
+from .progress import announce
 from .quality.folded import FoldedBench, FoldedJury
 from .quality.jury import Jury
 from .quality.timing import Bench
@@ -82,7 +85,7 @@ def _compress(
     lossy, scored = targets.is_lossy(structure, widths, moves, options), options.labels is not None or options.max_drop
     data, jury = gather(model, bench, options, bool(lossy or options.sparsity or options.quantize or scored))
     report.remarks += data.remarks
-    cut = Student(narrow(exact.net, structure, exact.alive), exact.alive, macs=model.costs["macs"](widths.live))
+    cut = _cut(model, exact, widths)
     attempts, planner = iter([iter([cut])]), None
     if lossy or options.quantize:
         builder = _builder(model, exact, moves, data, jury, options)
@@ -94,8 +97,8 @@ def _compress(
         report.lossless = not options.sparsity and result is cut
         if report.lossless:
             jury.check_exact(result.net, structure.seen.has_half)
-        else:
-            advice.enforce(verdict, moves, options)
+        elif verdict.refusal:
+            raise advice.refuse(verdict, moves, options, partial(_trial, model, data, jury, timer))
         verified = verify(whole.structure, bench, _folded(model, result), whole.feeds, report.lossless)
         if (speedup := 1 / verified.latency_ratio[1]) >= (options.speedup or 0):
             break
@@ -113,6 +116,30 @@ def _compress(
     report.remarks += advice.remarks(verdict, gain, report.lossless, options)
     report.seconds = perf_counter() - started
     return Outcome(report, verified, loaded.weight_files)
+
+
+def _trial(model: Analysis, data: Calibration, jury: Jury, timer: Bench, options: Options) -> float:
+    """The loss at another target and the least effort, as a multiple of what is allowed; 0 if the result passes."""
+    announce("Trying a milder target")
+    options = replace(options, effort="quick")
+    exact, widths, moves = reduce(model, options)
+    try:
+        lossy = targets.is_lossy(model.structure, widths, moves, options)
+    except TargetError:  # so mild that it narrows nothing
+        return math.inf
+    builder = _builder(model, exact, moves, data, jury, options)
+    if lossy:
+        candidates = next(Planner(builder, moves, jury, timer, options).attempts())
+    else:
+        candidates = builder.finished(_cut(model, exact, widths))
+    refusal = jury.choose(candidates)[1].refusal
+    return refusal.excess if refusal else 0.0
+
+
+def _cut(model: Analysis, exact: Student, widths: Widths) -> Student:
+    """The result of the lossless reduction alone."""
+    net = narrow(exact.net, model.structure, exact.alive)
+    return Student(net, exact.alive, macs=model.costs["macs"](widths.live))
 
 
 def _builder(model: Analysis, exact: Student, moves: Moves, data: Calibration, jury: Jury, options: Options) -> Builder:

@@ -15,7 +15,7 @@ from ..options import Options
 from ..quality.folded import FoldedJury, pair_outputs
 from ..quality.judge import Reference
 from ..quality.jury import Jury
-from ..quality.labels import match
+from ..quality.labels import Labels, match
 from ..quality.parts import Part
 from ..quality.score import Custom, Measured, Scorer, check_count
 from ..quality.timing import Bench
@@ -95,9 +95,21 @@ def convene(
     if options.score:
         scorer = Custom(options.score, bench.open, net)
     elif labels or options.max_drop:
-        check_count(len(data.test), data.real, data.copies, options.max_drop)
-        scorer = Measured(runner, net, labels, data.validation, data.test) if labels else None
+        _check_count(data, labels, options.max_drop)
+        if labels:
+            scorer = Measured(runner, net, labels, data.validation, data.test, bool(options.max_drop))
     return Jury(runner, net, model.parts, data, options, scorer, shares)
+
+
+def _check_count(data: Calibration, labels: Labels | None, limit: float | None) -> None:
+    """Copies do not count, nor do samples that lack a label."""
+    tested, given = len(data.test), data.real
+    if labels and (labelled := sum(item in labels.of for item in data.test.items)) < tested:
+        check_count(labelled, min(len(labels.of), given), "labelled samples", limit)
+    elif data.copies:
+        check_count(tested, given, f"distinct samples (the other {data.copies:,} are copies)", limit)
+    else:
+        check_count(tested, given, "samples", limit)
 
 
 def timed_feed(model: Analysis) -> Feed:

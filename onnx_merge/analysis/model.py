@@ -57,7 +57,8 @@ class Opened:
 
 
 def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = None) -> Analysis:
-    inputs, real = describe(net.inputs, options.input_shape, options.input_range), None
+    inputs = describe(net.inputs, options.input_shape, options.input_range)
+    real = None
     rng = np.random.default_rng(options.seed)
     if options.data is not None:
         announce("Reading the data")

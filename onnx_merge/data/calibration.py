@@ -87,6 +87,8 @@ def calibrate(
             data.fitting = maker.steered(maker.draw(total, "fitting"), min(total // 4, 128), "fitting")
         elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
             data.fitting = maker.white(options.samples or min(SETTINGS.samples, 2 * total))
+        elif options.quantize:
+            data.fitting = maker.draw(total, "fitting")
     if few and (echo := Echo.find(maker)):
         _use_echoes(data, echo)
     data.fitting = data.fitting[generator(options.seed, "order").permutation(len(data.fitting))]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from weakref import ref
 
 import numpy as np
@@ -46,7 +47,8 @@ class Planner:
         """Each gives candidates, the boldest first. Only `--speedup` has several, for a file that proves too slow."""
         builder, options = self._builder, self._options
         if options.searches:
-            yield self._within_limit()
+            # Against --max-drop all candidates are built before the verdict, so they are few.
+            yield islice(self._within_limit(), 3 if options.max_drop and not options.score else None)
         elif options.speedup:
             for choice in search.within_time(self._measured_time(), self._speed, options.speedup):
                 self.rebuild = ["--plan", ",".join(str(size) for sizes in self._moves.sizes(choice) for size in sizes)]

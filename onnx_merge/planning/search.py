@@ -12,7 +12,7 @@ from ..methods import allocate
 from ..methods.cost import Pricing
 
 TRIALS, TRIAL_SHARE = 4, 0.1  # with two finalists, they take 2.4 times the training of a single run
-CANDIDATES = 5
+STEPS_BACK = 2, 2, 4, 4, 4  # how many times less loss each further candidate is planned for
 CURVE_POINTS = 16
 TIMINGS, MARGIN = 7, 1.03  # the margin keeps the noise of the last timing from failing a finished model
 
@@ -43,8 +43,9 @@ def within_limit(attempt: Callable[[float, float], Attempt], aim: float, most: f
         finalists.append(attempt(min(_next(trials, 0.92 / gain), most), 1))
     built = sorted((x for x in finalists + passed if x.excess <= 1), key=lambda x: -x.aim)
     aim = min(x.aim for x in trials + finalists)
-    for step in range(CANDIDATES):
-        found = built[0] if built and (not step or built[0].aim > aim / 3) else attempt(aim / max(step, 2), TRIAL_SHARE)
+    for step, divisor in enumerate(STEPS_BACK):
+        at_hand = built and (not step or built[0].aim > aim / divisor / 1.5)
+        found = built[0] if at_hand else attempt(aim / divisor, TRIAL_SHARE)
         aim = found.aim
         built = [x for x in built if x.aim < 0.7 * aim]  # one that is hardly larger would fail on the same samples
         if found.excess <= 1:
@@ -85,14 +86,17 @@ def within_time(time: Pricing, speed_of: Callable[[Array], float], wanted: float
             speeds[tuple(choice)] = speed_of(choice)
         if max(speeds.values()) < goal and tuple(smallest) not in speeds:
             speeds[tuple(smallest)] = speed_of(smallest)
-        if (best := max(speeds.values())) < wanted:
+        best = max(speeds.values())
+        if best < wanted and goal > wanted * MARGIN:
+            return  # the caller has timed a finished model, and tells how far that fell short
+        if best < wanted:
             raise TargetError(
-                f"--speedup {wanted:g} is out of reach: the smallest reachable model runs {best:.2f} times as fast "
+                f"--speedup {wanted:g} is out of reach: the fastest reachable model runs {best:.2f} times as fast "
                 "here; --inspect shows why"
             )
         enough = [np.array(choice) for choice, speed in speeds.items() if speed >= min(goal, best)]
         yield (choice := min(enough, key=lambda choice: allocate.loss_at(time.offers, choice)))
-        speeds[tuple(choice)] = wanted / MARGIN
+        speeds[tuple(choice)] = wanted / MARGIN  # it proved too slow; this only steers the next try
 
 
 def curve(costs: Sequence[Pricing], measure: Callable[[Array], float]) -> list[list[float]]:

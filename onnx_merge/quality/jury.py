@@ -18,7 +18,7 @@ from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from . import gate
-from .classes import ClassJudge
+from .classes import ClassJudge, Shortfall
 from .detections import Detections, suppressions
 from .identify import identify
 from .judge import Distance, Judge, Reference
@@ -35,6 +35,8 @@ class Verdict:
     objection: gate.Objection | None  # of the default gate
     score: Drop | None
     refusal: gate.Objection | None  # by the user's limits or, without any, the default gate
+    weakest: Shortfall | None = None  # the output or class that loses most
+    single: bool = False  # whether that is over the default limit
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,8 @@ class Jury:
         refused = refusal(self._options, distance, score, objection)
         if not refused and (limit := self._single_limit()):
             refused = gate.single_objection(shortfalls, limit)
-        return Verdict(distance, self._real, self.judge.variety, objection, score, refused)
+        weakest = max(shortfalls, key=lambda shortfall: shortfall.lost, default=None)
+        return Verdict(distance, self._real, self.judge.variety, objection, score, refused, weakest, bool(single))
 
     def distance(self, net: Net) -> Distance:
         """On the verdict's samples. Where the model picks its own detections, those count, and not its cells."""

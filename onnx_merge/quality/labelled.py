@@ -82,7 +82,7 @@ class Labelled:
         won = 100 * np.take_along_axis(probabilities, new_top, -1)[..., 0] * changed
         return (lost - won).sum(1), 100 * (lost + won).sum(1) * changed.sum(1)
 
-    def check_better_than_chance(self, limited: bool = True) -> None:
+    def check_better_than_chance(self, limited: bool) -> None:
         """Refuse labels that do not go with the original's outputs, since no model could then lose anything.
 
         Right labels of a rare event that the original never answers with are refused only if the score is `limited`.

@@ -98,10 +98,13 @@ class Custom:
 class Measured:
     """Top-1 or R². Each sample gives a paired difference, so most of the sampling noise cancels."""
 
-    def __init__(self, runner: Runner, net: Net, labels: Labels, validation: Samples, test: Samples) -> None:
+    def __init__(
+        self, runner: Runner, net: Net, labels: Labels, validation: Samples, test: Samples, limited: bool
+    ) -> None:
+        """`limited` says that the score is held to a limit, and not only reported."""
         self._test = Labelled(runner, net, labels, test)
         self._validation = cache(lambda: Labelled(runner, net, labels, validation))
-        self._test.check_better_than_chance()
+        self._test.check_better_than_chance(limited)
 
     def verdict(self, net: Net) -> Drop:
         before, after = (self._test.merits(y) for y in (self._test.old, self._test.outputs(net)))
@@ -119,18 +122,17 @@ class Measured:
         return SETTINGS.doubt * (variance / count + UNSEEN * (100 / count) ** 2) ** 0.5
 
 
-def check_count(tested: int, given: int, copies: int, limit: float | None) -> None:
+def check_count(tested: int, given: int, noun: str, limit: float | None) -> None:
     """Refuses samples that are too few to show that even a flawless model is within a `limit` in points.
 
-    Of those `given`, so many are `tested`. The `copies` of them do not count.
+    Of those `given`, so many are `tested`. The message calls them by the `noun`.
     """
     least = ceil(max(4, 100 * SETTINGS.doubt * UNSEEN**0.5 / (limit or 100)))
     if tested >= least:
         return
     needed = max(SETTINGS.least_real, 2 * least if tested < given else least)
     goal = f"show a drop of {limit:g} points" if limit else "give a score"
-    counted = f"{given:,} distinct samples (the other {copies:,} are copies)" if copies else f"{given:,} samples"
     raise DataError(
-        f"{counted} are too few to {goal}: that takes {needed:,} for a flawless model, and about {6 * needed:,} for "
-        "one that uses the limit"
+        f"{given:,} {noun} are too few to {goal}: that takes {needed:,} for a flawless model, and about "
+        f"{6 * needed:,} for one that uses the limit"
     )

@@ -52,7 +52,7 @@ def test_a_file_that_proves_too_slow_is_cut_further(clock, digits):
 
 
 def test_a_speed_out_of_reach_names_the_most(clock, digits):
-    with pytest.raises(TargetError, match=r"out of reach: the smallest reachable model runs 1\d\.\d+ times"):
+    with pytest.raises(TargetError, match=r"out of reach: the fastest reachable model runs 1\d\.\d+ times"):
         compress(SIGMOID, speedup=50, data=digits)
 
 

@@ -59,18 +59,18 @@ def _spying(seen):
 
     start = Measured.__init__
 
-    def spy(self, runner, net, labels, validation, test):
+    def spy(self, runner, net, labels, validation, test, limited):
         seen.append(test)
-        start(self, runner, net, labels, validation, test)
+        start(self, runner, net, labels, validation, test, limited)
 
     return spy
 
 
 def test_beside_a_target_it_is_the_gate():
-    with pytest.raises(GateError, match=r"top-1 fell by .* over --max-drop 2.* accept this loss with --max-drop") as e:
+    with pytest.raises(GateError, match=r"top-1 fell by .* over --max-drop 2.* with --max-error inf --max-drop") as e:
         compress(SIGMOID, retention=0.01, max_drop=2, **DIGITS)
     accepted = float(str(e.value).split()[-1])
-    assert compress(SIGMOID, retention=0.01, max_drop=accepted, **DIGITS).report.objection
+    assert compress(SIGMOID, retention=0.01, max_error=np.inf, max_drop=accepted, **DIGITS).report.objection
 
 
 def test_r2_is_scikit_learns():
