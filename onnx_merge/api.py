@@ -2,7 +2,6 @@
 
 import errno
 import os
-import warnings
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import cached_property, partial
@@ -12,9 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 from joblib import cpu_count
-from threadpoolctl import threadpool_limits
 
-from . import comparison, pipeline
+from . import comparison, host, pipeline
 from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, callers, translated
 from .io import save
 from .io.load import ModelSource
@@ -102,7 +100,7 @@ def _run(job: Callable[..., T], model: object, options: Options, progress: Progr
     def work() -> T:
         listener.set(partial(callers, progress) if progress else None)
         threads = options.threads or cpu_count()  # which heeds a container's limit
-        with threadpool_limits(threads):
+        with host.limited_threads(threads):
             return job(model, options, Engine.named(options.provider, threads))
 
     return _guarded(lambda: copy_context().run(work))
@@ -112,7 +110,7 @@ def _guarded(work: Callable[[], T]) -> T:
     """Prints nothing, and raises only our errors or the caller's."""
     try:
         # Overflow and ill conditioning show in the measured error and the final checks; warnings would only print.
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"), host.muted_warnings():
             return work()
     except CallerError as carrier:
         theirs = carrier.__cause__ or carrier

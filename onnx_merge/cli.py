@@ -31,6 +31,13 @@ class _Command(click.Command):
             _say(sys.stderr, f"Error: {printable(str(failure))}\n")
             sys.exit(failure.exit_code)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """click's usage errors quote the arguments, some of them as they came."""
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            raise click.UsageError(printable(error.format_message()), error.ctx) from None
+
 
 @click.command(
     cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}, epilog=EPILOG

@@ -105,8 +105,11 @@ def removed(report):
 
 
 def assert_lossless(model, expected, tolerance=2e-5, options=None, **sizes):
-    """Lossless reduction removes just the `expected` units, changes no output, and reports its size rightly."""
-    result = compress(model, **(options or {}))
+    """Lossless reduction removes just the `expected` units, changes no output, and reports its size rightly.
+
+    It is run with `round_to=1`, so that no dead unit stays for speed.
+    """
+    result = compress(model, **{"round_to": 1} | (options or {}))
     assert removed(result.report) == expected
     assert_equivalent(model, result.model, tolerance, **sizes)
     if expected:

@@ -196,3 +196,12 @@ def test_names_stay_text():
     assert r"<img src=x>[bold]:smile:\x1b[2J\u202e{{7*7}}" in result.stdout
     assert r"&lt;img src=x&gt;[bold]:smile:\x1b[2J\u202e{{7*7}}" in Path("r.html").read_text()
     assert "\x1b" not in command("in.onnx", "out.onnx", "--keep", "img").stderr
+
+
+@pytest.mark.parametrize("arguments", [["ESCAPE"], ["--ESCAPE"], ["--seed", "ESCAPE"], ["--method", "ESCAPE"]])
+def test_a_usage_error_passes_no_escape_on(arguments):
+    arguments = [argument.replace("ESCAPE", "\x1b]0;title\x07\u202e") for argument in arguments]
+    result = CliRunner().invoke(main, [str(SIGMOID), "out.onnx", *arguments], color=True)
+    assert result.exit_code == 2
+    assert "Usage:" in result.stderr
+    assert {"\x1b", "\x07", "\u202e"}.isdisjoint(result.stderr)

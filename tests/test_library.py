@@ -3,12 +3,15 @@
 import os
 import runpy
 import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import dense, normal
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import onnx_merge
 from onnx_merge import OnnxMergeError, UsageError, compress, inspect, pipeline
@@ -64,3 +67,39 @@ def test_telemetry_is_off_unless_the_user_decides(monkeypatch, given, loaded):
     assert os.environ["ORT_DISABLE_TELEMETRY"] == (given or "1")
     assert len(calls) == (loaded and not given)
     assert ("onnxruntime" in sys.modules) == loaded
+
+
+def host_state():
+    return list(warnings.filters), {pool["filepath"]: pool["num_threads"] for pool in threadpool_info()}
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+@pytest.mark.parametrize("fails", [False, True])
+def test_overlapping_calls_leave_the_host_as_it_was(first_to_end, fails, recwarn):
+    started = [threading.Event(), threading.Event()]
+    released = [threading.Event(), threading.Event()]
+
+    def call(number):
+        def pause(*_):
+            started[number].set()
+            assert released[number].wait(30)
+            warnings.warn("under a call", stacklevel=1)
+            if fails:
+                raise KeyError
+
+        inspect(dense(), threads=1 + 2 * number, progress=pause)
+
+    before = host_state()
+    with ThreadPoolExecutor(2) as pool:
+        calls = []
+        for number in (0, 1):
+            calls.append(pool.submit(call, number))
+            assert started[number].wait(30)
+        warnings.warn("the host's own", stacklevel=1)
+        for number in (first_to_end, 1 - first_to_end):
+            released[number].set()
+            assert isinstance(calls[number].exception(), KeyError) == fails
+        assert host_state() == before
+        with threadpool_limits(1):  # the host can still set its limits while those threads live
+            assert set(host_state()[1].values()) == {1}
+    assert [str(warning.message) for warning in recwarn] == ["the host's own"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from ..arrays import Array
 
@@ -39,6 +39,11 @@ class Builder:
         name = self._made.setdefault(key, f"{self._stem}/constant{len(self._made)}")
         self.constants[name] = array
         return name
+
+    def constant_nodes(self) -> list[onnx.NodeProto]:
+        """The constants as Constant nodes, for a graph that can take no initializers."""
+        tensors = {name: numpy_helper.from_array(value) for name, value in self.constants.items()}
+        return [helper.make_node("Constant", [], [name], value=tensor) for name, tensor in tensors.items()]
 
     def add(self, op: str, *operands: Any, domain: str = "", outputs: Sequence[str] = (), **settings: Any) -> str:
         """Add a node, and return its first output. The `outputs` need no names where there is only one."""

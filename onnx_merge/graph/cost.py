@@ -20,7 +20,7 @@ from .sharing import weight_slot
 from .tables import Table, scores_ids
 
 
-def _factor(structure: Structure, labels: Array | None) -> Factor:
+def unit_shares(structure: Structure, labels: Array | None) -> Factor:
     """The share of a value's elements that each unit of each group holds."""
     if labels is None:
         return {}
@@ -42,8 +42,10 @@ def _work(structure: Structure, node: Node, size: float) -> Term:
     """A node's work, which shrinks with a layer's rows and columns, or with any other node's output."""
     t = structure.trace
     if node.key in structure.layers:
-        return Term(size, _factor(structure, t.rows[node.key]), _factor(structure, t.columns.get(node.key)), node.key)
-    own = _factor(structure, t.labels.get(node.outputs[0]))
+        return Term(
+            size, unit_shares(structure, t.rows[node.key]), unit_shares(structure, t.columns.get(node.key)), node.key
+        )
+    own = unit_shares(structure, t.labels.get(node.outputs[0]))
     return Term(size, own, own if is_core(node) else {}, node.key)
 
 
@@ -96,19 +98,21 @@ def params(structure: Structure, total: int) -> Cost:
         value = net.constant(net.nodes[cut.key].inputs[cut.index])
         axes = [axis - cut.labels.ndim for axis in structure.unit_axes(cut.labels)]
         if value and is_float(value.dtype) and axes and -axes[0] <= len(value.shape) and value.shape[axes[0]] > 1:
-            edited[cut.key, cut.index] = Term(value.size, _factor(structure, cut.labels), {})
+            edited[cut.key, cut.index] = Term(value.size, unit_shares(structure, cut.labels), {})
     for layer in structure.layers.values():
-        rows, columns = _factor(structure, t.rows[layer.key]), _factor(structure, t.columns.get(layer.key))
+        rows, columns = unit_shares(structure, t.rows[layer.key]), unit_shares(structure, t.columns.get(layer.key))
         size = prod(structure.seen.shape[layer.weight_name(net)])
         edited[layer.key, layer.kernel.weight] = Term(size, rows, columns, layer.key)
     for loop in t.feedback:
-        size, own = prod(structure.seen.shape[net.nodes[loop.key].inputs[2]]), _factor(structure, loop.states)
+        size, own = prod(structure.seen.shape[net.nodes[loop.key].inputs[2]]), unit_shares(structure, loop.states)
         edited[loop.key, 2] = Term(size, own, own, loop.key)
     for slot in _leads(structure):
         edited.pop(slot, None)
     for x in (table.lookups[0] for table in tables(structure)):
         edited[x.key, 0] = Term(x.inputs * x.units, {}, {}, x.key)
-    biases = [Term(new.units, _factor(structure, t.rows[new.key]), {}, optional=True) for new in new_biases(structure)]
+    biases = [
+        Term(new.units, unit_shares(structure, t.rows[new.key]), {}, optional=True) for new in new_biases(structure)
+    ]
     index = {use: at for at, use in enumerate(edited)}
     originals = [
         (value.size, [index[use] for use in uses])

@@ -5,14 +5,25 @@ The parts are the weighted op, an Add of a computed operand (FusedConv's Z, Gemm
 
 import copy
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
+
+from .builder import Builder
 
 MARK = "/onnx_merge_part"
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 _SPLIT = (*_FUSED, "Gemm")
 _ADDEND = {"Conv": 3, "Gemm": 2}
+_PARAMETERS: dict[str, tuple[str, ...]] = {  # of each activation. A node with any other stays whole, and is no layer.
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "HardSwish", "Silu"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "Celu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ScaledTanh", "ParametricSoftplus"), ("alpha", "beta")),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
 
 
 def split(node: onnx.NodeProto, constants: Mapping[str, int], opset: int) -> list[onnx.NodeProto]:
@@ -26,32 +37,50 @@ def split(node: onnx.NodeProto, constants: Mapping[str, int], opset: int) -> lis
     computed = bool(addend) and (
         op == "Conv" or (addend not in constants and attrs.get("beta", 1) == 1 and opset >= 11)
     )
-    if op == node.op_type and not computed:
+    activation = attrs.get("activation", b"").decode(errors="replace")
+    if (op == node.op_type and not computed) or (activation and activation not in _PARAMETERS):
         return [node]
     core = helper.make_node(op, inputs[:position] if computed else inputs, [stem + "0"], node.name)
     core.attribute.extend(a for a in node.attribute if not a.name.startswith("activation"))
     parts = [core]
     if computed:
         parts.append(helper.make_node("Add", [stem + "0", addend], [stem + "1"]))
-    if activation := attrs.get("activation", b"").decode():
-        values = attrs.get("activation_params", [])
-        named = dict(zip(("min", "max") if activation == "Clip" else ("alpha", "beta"), values))
-        named |= {
-            name: attrs[f"activation_{name}"] for name in ("alpha", "beta", "gamma") if f"activation_{name}" in attrs
-        }
-        operands = [parts[-1].output[0]]
-        if activation == "Clip" and opset >= 11:
-            for name in list(named):
-                tensor = helper.make_tensor("", constants.get(inputs[1], TensorProto.FLOAT), [], [named.pop(name)])
-                parts.append(helper.make_node("Constant", [], [stem + name], value=tensor))
-                operands.append(stem + name)
-        if activation == "HardSwish":  # the standard op takes no parameters, and needs opset 14
-            named.setdefault("alpha", 1 / 6)
-            parts.append(helper.make_node("HardSigmoid", operands, [stem + "gate"], **named))
-            activation, operands, named = "Mul", [*operands, stem + "gate"], {}
-        parts.append(helper.make_node(activation, operands, [stem + "2"], **named))
+    if activation:
+        b = Builder(opset, stem)
+        dtype = helper.tensor_dtype_to_np_dtype(constants.get(inputs[1], TensorProto.FLOAT))
+        _activate(b, parts[-1].output[0], activation, _parameters(activation, attrs), dtype)
+        parts += b.constant_nodes() + b.nodes
     parts[-1].output[0] = node.output[0]
     return parts
+
+
+def _parameters(activation: str, attrs: Mapping[str, Any]) -> dict[str, float]:
+    """FusedConv lists an activation's parameters, and FusedGemm names them. Both ignore those that it does not take."""
+    names = _PARAMETERS[activation]
+    named = {name: attrs[f"activation_{name}"] for name in names if f"activation_{name}" in attrs}
+    parameters = named | dict(zip(names, attrs.get("activation_params", [])))
+    if len(parameters) < len(names):
+        raise ValueError(f"the fused activation {activation} needs its {' and '.join(names)}")
+    return parameters
+
+
+def _activate(b: Builder, x: str, activation: str, parameters: Mapping[str, Any], dtype: np.dtype) -> str:
+    """Add the activation of `x` in standard ops of the builder's opset, and return its result."""
+    operands = {name: np.array(value, dtype) for name, value in parameters.items()}
+    if activation in ("ScaledTanh", "ParametricSoftplus"):
+        scaled = b.Mul(x, operands["beta"])
+        return b.Mul(b.Tanh(scaled) if activation == "ScaledTanh" else b.Softplus(scaled), operands["alpha"])
+    if activation == "HardSwish":
+        return b.Mul(x, b.HardSigmoid(x, alpha=1 / 6, beta=0.5))
+    if activation == "Silu":
+        return b.Mul(x, b.Sigmoid(x))
+    if activation == "Clip" and b.opset >= 11:
+        return b.Clip(x, operands["min"], operands["max"])
+    if activation == "Celu" and b.opset < 12:
+        return b.Mul(b.Elu(b.Div(x, operands["alpha"])), operands["alpha"])
+    if activation == "ThresholdedRelu" and b.opset < 10:
+        return b.Mul(x, b.Cast(b.Greater(x, operands["alpha"]), to=helper.np_dtype_to_tensor_dtype(dtype)))
+    return b.add(activation, x, **parameters)
 
 
 def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -10,6 +10,7 @@ from onnx import helper
 
 from ..arrays import Array, Lazy, Store
 
+Axis = tuple[str, int]  # an input's name, and one of its axes
 RANDOM_OPS = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 
 
@@ -90,6 +91,7 @@ class Net:
         self.rounded: dict[str, Any] = {}  # new weight -> the type that the weight it came from is stored in
         self.fused: dict[str, onnx.NodeProto] = {}  # see fusion.py
         self.recurrent: dict[str, onnx.NodeProto] = {}  # see recurrence.py
+        self.equal_axes: dict[str, list[list[Axis]]] | None = None  # see runtime/axes.py; None until it is probed
         self.store = Store()
         self.opset = next((o.version for o in shell.opset_import if o.domain in ("", "ai.onnx")), 0)
         self.defaults: set[str] = set()  # initializers that a caller may override; see defaults.py
@@ -115,7 +117,9 @@ class Net:
     def stand_in(self, nodes: Sequence[onnx.NodeProto], stored: dict[str, Lazy]) -> "Net":
         """A net of other nodes that counts as loaded, and is yet to be observed."""
         other = Net(self.shell, nodes, stored)
-        other.fused, other.defaults = self.fused, self.defaults
+        other.fused = self.fused
+        other.defaults = self.defaults
+        other.equal_axes = self.equal_axes
         return other
 
     def is_same(self, other: "Net") -> bool:

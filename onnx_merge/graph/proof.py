@@ -39,11 +39,15 @@ class _Proof(Facts):
         self.net = net
         for name in self.constant:
             self._settle(name, seen.shape[name])
+        unknowns = {
+            axis: Size((f"{name} {number}",))
+            for name, sets in (net.equal_axes or {}).items()
+            for number, axes in enumerate(sets)
+            for axis in axes
+        }
         for value in (value for value in net.shell.graph.input if value.name not in self.constant):
-            dims = value.type.tensor_type.shape.dim
-            names = [dim.dim_param for dim in dims]
-            shared = [Size((n,)) if n.isidentifier() and names.count(n) == 1 else None for n in names]
-            self._settle(value.name, [dim.dim_value if dim.dim_value > 0 else s for dim, s in zip(dims, shared)])
+            sizes = enumerate(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+            self._settle(value.name, [size if size > 0 else unknowns.get((value.name, axis)) for axis, size in sizes])
 
     def _settle(self, name: str, dims: Dims) -> None:
         """What the run contradicts is unknown."""

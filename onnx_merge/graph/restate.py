@@ -6,7 +6,7 @@ A product whose weight is no plain matrix becomes a MatMul between Reshapes, and
 from math import prod
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from ..arrays import is_float
 from .builder import Builder
@@ -64,5 +64,4 @@ def _dense(net: Net, seen: Observed, node: Node) -> list[onnx.NodeProto] | None:
     b.nodes[-1].name = node.proto.name or weight
     turned(y if len(written) == 1 else b.Reshape(y, [0] * len(along) + units), along + written, terms.result)
     b.nodes[-1].output[0] = node.outputs[0]
-    literals = [helper.make_node("Constant", [], [n], value=numpy_helper.from_array(v)) for n, v in b.constants.items()]
-    return literals + b.nodes
+    return b.constant_nodes() + b.nodes

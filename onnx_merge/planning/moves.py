@@ -1,6 +1,6 @@
 """The moves that a run may use, and what any choice among their offers costs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,18 +44,23 @@ class Moves:
     def least(self, name: str) -> float:
         return self.costs[name](allocate.cheapest(self.limits({name: 1})))
 
+    def are_on_offer(self, sizes: Sequence[int]) -> bool:
+        """Whether `sizes` has one size of each offer, as `--plan` must."""
+        offers = self.time.offers
+        return len(sizes) == len(offers) and all(size in offer.sizes for size, offer in zip(sizes, offers))
+
     def sizes(self, choice: Array) -> list[Array]:
         """For each move, the size chosen from each of its offers."""
         options = iter(choice)
         return [np.array([offer.sizes[next(options)] for offer in move.offers], int) for move in self.moves]
 
 
-def available(
-    structure: Structure, alive: Array, widths: allowed.Widths, costs: Mapping[str, Cost], options: Options
-) -> Moves:
+def available(structure: Structure, widths: allowed.Widths, costs: Mapping[str, Cost], options: Options) -> Moves:
     """`--retention`, `--layer` alone and the named methods only narrow."""
+    alive = widths.alive
     if options.method != "auto":
-        moves: list[Move] = [Paper(structure, widths.allowed, costs[next(iter(options.budgets), "params")], options)]
+        cost = costs[next(iter(options.budgets), "params")]
+        moves: list[Move] = [Paper(structure, alive, widths.allowed, cost, options)]
     else:
         moves = [Auto(structure, alive, widths.allowed)]
     if options.method == "auto" and options.planned:

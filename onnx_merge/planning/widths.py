@@ -12,8 +12,11 @@ from ..arrays import Array
 from ..errors import UsageError
 from ..graph import cost, growth
 from ..graph.groups import Group, Structure
+from ..graph.layout import Layout
 from ..methods import allocate
 from ..options import Options
+
+KEPT = "kept by --keep"
 
 
 def matching(groups: Sequence[Group], pattern: str, flag: str, others: Sequence[str] = ()) -> list[Group]:
@@ -38,7 +41,7 @@ def shares(structure: Structure, patterns: Mapping[str, float]) -> dict[Group, f
 
 def fixed_groups(structure: Structure, options: Options) -> dict[Group, str]:
     """The groups that keep every unit, and why."""
-    fixed = dict.fromkeys(kept(structure, options.keep), "kept by --keep")
+    fixed = dict.fromkeys(kept(structure, options.keep), KEPT)
     fixed |= {group: group.frozen for group in structure.groups if group.frozen}
     if (options.shrinks or options.searches) and (shared := growth.sharing(structure)):
         size, free = cost.params(structure, 0), [group for group in structure.groups if group not in fixed]
@@ -52,33 +55,98 @@ def fixed_groups(structure: Structure, options: Options) -> dict[Group, str]:
 
 @dataclass(frozen=True)
 class Widths:
-    """For each group."""
+    """What each group may be narrowed to, and what that follows from."""
 
-    live: Array  # after the lossless reduction
-    allowed: list[Array]
+    alive: Array  # a mask of the units that are not dead
+    fixed: Mapping[Group, str]  # the groups that the model or --keep leaves alone, and why
+    # For each group:
+    needed: Array  # the width without its dead units
+    live: Array  # after the lossless reduction, which keeps some dead units where that is faster
+    asked: Array  # the most that the target leaves, were speed no concern
+    allowed: list[Array]  # ascending
     notes: dict[Group, str]  # why it is left alone
 
 
-def allowed_widths(structure: Structure, alive: Array, fixed: Mapping[Group, str], options: Options) -> Widths:
-    groups, own = structure.groups, shares(structure, options.layer)
-    live = np.array([alive[group.units].sum() for group in groups], int)
-    result = Widths(live, [], dict(fixed))
-    for at, group in enumerate(groups):
-        share, heads = own.get(group, options.retention), group.kind == "heads"
-        free, multiple = share is None and options.planned, None if heads else options.round_to
-        if heads and options.method.startswith("m-"):
-            result.notes.setdefault(group, f"{options.method} does not merge attention heads")
-        if options.method.startswith("m-") and any(structure.weights[x].shared for x in (*group.rows, *group.columns)):
-            result.notes.setdefault(group, f"{options.method} does not merge the units of a shared weight")
-        if options.method.startswith("m-") and any(loop.layer in group.rows for loop in structure.trace.feedback):
-            result.notes.setdefault(group, f"{options.method} does not merge recurrent units")
-        if group.residual and options.retention not in (None, 1) and group not in own:
-            result.notes.setdefault(group, "a residual stream keeps its width under --retention")
-        widths = allocate.aligned_widths(live[at], group.part_count, multiple, free and not heads)
-        if group in result.notes or (free and "narrow" not in options.moves):
-            widths = widths[-1:]
-        elif not free:
-            wanted = math.floor((share or 1) * group.width + 0.5 + 1e-9)
-            widths = widths[[len(widths) - 1 - np.abs(widths - wanted)[::-1].argmin()]]
-        result.allowed.append(widths)
-    return result
+def allowed_widths(
+    structure: Structure, alive: Array, fixed: Mapping[Group, str], options: Options, any_speed: bool = False
+) -> Widths:
+    """`alive` marks the units that are not dead, and the `fixed` groups are left alone.
+
+    No width is allowed at which a group's layers would be slower than they were, unless with `any_speed` or
+    `--round-to 1`.
+    """
+    retentions = shares(structure, options.layer)
+    needed = np.array([alive[group.units].sum() for group in structure.groups], int)
+    notes = dict(fixed)
+    allowed = []
+    for group, most in zip(structure.groups, needed):
+        if reason := _why_whole(structure, group, group in retentions, options):
+            notes.setdefault(group, reason)
+        if group in notes:
+            allowed.append(np.array([most]))
+        else:
+            allowed.append(_targeted(group, most, retentions.get(group, options.retention), options))
+    asked = np.array([widths[-1] for widths in allowed], int)
+    if any_speed or options.round_to == 1:
+        return Widths(alive, fixed, needed, needed, asked, allowed, notes)
+    layout = Layout(structure)
+    widest = _fast_widths(structure, layout, asked, options.round_to or 1)
+    for at, widths in enumerate(allowed):
+        narrower = widths[:-1]
+        allowed[at] = np.append(narrower[~layout.is_slower(at, narrower, widest)], widest[at])
+    return Widths(alive, fixed, needed, np.maximum(needed, widest), asked, allowed, notes)
+
+
+def _why_whole(structure: Structure, group: Group, named: bool, options: Options) -> str | None:
+    """Why the method or the target spares a group. It is `named` if `--layer` gives it a retention."""
+    if options.method.startswith("m-"):
+        if group.kind == "heads":
+            return f"{options.method} does not merge attention heads"
+        if any(structure.weights[layer].shared for layer in (*group.rows, *group.columns)):
+            return f"{options.method} does not merge the units of a shared weight"
+        if any(loop.layer in group.rows for loop in structure.trace.feedback):
+            return f"{options.method} does not merge recurrent units"
+    if group.residual and options.retention not in (None, 1) and not named:
+        return "a residual stream keeps its width under --retention"
+    return None
+
+
+def _targeted(group: Group, most: int, retention: float | None, options: Options) -> Array:
+    """The widths up to `most` that the planner may choose from, or the one that a `retention` asks for."""
+    is_heads = group.kind == "heads"
+    planned = retention is None and options.planned
+    multiple = None if is_heads else options.round_to
+    widths = allocate.aligned_widths(most, group.part_count, multiple, planned and not is_heads)
+    if planned:
+        return widths if "narrow" in options.moves else widths[-1:]
+    wanted = math.floor((retention or 1) * group.width + 0.5 + 1e-9)
+    distances = np.abs(widths - wanted)
+    return widths[distances == distances.min()][-1:]
+
+
+def _fast_widths(structure: Structure, layout: Layout, asked: Array, multiple: int) -> Array:
+    """For each group, the least width from the `asked` one up at which its layers are no slower than they were.
+
+    All groups start whole, and each is cut as far as the cuts so far allow. One cut may pay for another, so this
+    repeats until none can go further.
+    """
+    widths = np.array([group.width for group in structure.groups], int)
+    while True:
+        before = widths.copy()
+        for at in np.flatnonzero(asked < widths).tolist():
+            candidates = np.arange(asked[at], widths[at], structure.groups[at].part_count)
+            candidates = candidates[(candidates % multiple == 0) | (candidates == asked[at])]
+            fast = candidates[~layout.is_slower(at, candidates, widths)]
+            widths[at] = fast.min(initial=widths[at])
+        if (widths == before).all():
+            return widths
+
+
+def spare_units(structure: Structure, widths: Widths) -> Array:
+    """A mask of the dead units that stay for speed: equally many in each part of a group."""
+    spare = np.zeros_like(widths.alive)
+    for group, count in zip(structure.groups, widths.live - widths.needed):
+        for part in range(group.part_count if count else 0):
+            dead = group.units[(group.parts == part) & ~widths.alive[group.units]]
+            spare[dead[: count // group.part_count]] = True
+    return spare

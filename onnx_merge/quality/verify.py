@@ -10,12 +10,14 @@ from ..errors import ModelError
 from ..graph.export import Parts, export
 from ..graph.groups import Structure
 from ..graph.growth import excess
-from ..graph.net import Net
+from ..graph.net import Net, subgraphs
 from ..graph.surgery import Student
 from ..io.validate import check_result
 from ..runtime.engine import RunError, Session
 from ..runtime.samples import Batch
 from ..runtime.stages import Stages
+from .outputs import difference, jittered_runs, shapes, tensors
+from .sizes import check_sizes, on_inputs
 from .timing import Bench
 
 COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
@@ -30,6 +32,8 @@ JUMPING = {
     "QuantizeLinear",
 }
 LOOSE, EXACT = 0.05, 0.005  # relative to an output's norm
+ROUNDING, HALF_ROUNDING = 1e-4, 4e-3  # of a weight: some more than an exact edit may round it by, in 32 and 16 bits
+SPARING = "--keep leaves a group alone, and --moves narrow the tokens"
 
 
 @dataclass
@@ -42,60 +46,118 @@ class Verified:
     latency_ratio: tuple[float, float, float]  # after/before: the lowest, median and highest of several rounds
 
 
-def verify(structure: Structure, bench: Bench, student: Student, feeds: list[Feed], lossless: bool) -> Verified:
-    """A `lossless` result must also give the original's values on all the `feeds`."""
+def verify(
+    structure: Structure,
+    bench: Bench,
+    student: Student,
+    feeds: list[Feed],
+    lossless: bool,
+    max_error: float | None = None,
+) -> Verified:
+    """Returns the model to write with its measures, or raises. The first of the `feeds` has the data's size.
+
+    A `lossless` result must give the original's values on all of them. Any other must not be far worse on the later
+    ones, unless it stays within the user's `max_error`.
+    """
     parts = bench.exported(student.final)
     if growth := excess(structure, student.net):
         raise ModelError(f"narrowing grew the model {growth}, so nothing was written; --params limits its size")
     with bench.written(parts) as (model, size):
         check_result(model, export(structure.net))
-        after, steady = bench.engine.open(model), _steady_outputs(structure, student.final)
-        (measured,) = Stages(bench.engine, student.final, [Batch.of(feeds[0])], []).fetch(steady)
-        if name := _differing(steady, measured, after.run(feeds[0]), LOOSE):
-            raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
+        after = bench.engine.open(model)
+        _check_export(structure, bench, student.final, after, feeds[0])
+        equal = _repeatable_outputs(structure.net) if lossless else _unlearned_outputs(structure)
         for feed in feeds:
-            _compare(structure, bench.original, after, feed, steady if lossless else [])
+            _compare(structure, bench, after, feed, equal)
+        if not lossless:
+            check_sizes(bench, student, after, feeds, _graded_outputs(structure), max_error)
         times = bench.latencies(after)
     params = export(student.net).params if student.int8 else parts.params
     return Verified(parts, model if isinstance(model, bytes) else None, params, size, *times)
+
+
+def _repeatable_outputs(net: Net) -> list[str]:
+    """The outputs that no random number affects."""
+    return [name for name in net.outputs if not any(map(net.is_random, net.upstream([name])))]
 
 
 def _steady_outputs(structure: Structure, net: Net) -> list[str]:
     """The float outputs that rounding can move only a little."""
     return [
         name
-        for name in net.outputs
-        if structure.seen.is_float(name) and not any(n.op in JUMPING or net.is_random(n) for n in net.upstream([name]))
+        for name in _repeatable_outputs(net)
+        if structure.seen.is_float(name) and not any(node.op in JUMPING for node in net.upstream([name]))
     ]
 
 
-def _differing(names: list[str], old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str | None:
-    for name in names:
-        a, b = (np.nan_to_num(y[name].astype(float), posinf=0, neginf=0) for y in (old, new))
-        if a.shape != b.shape or np.linalg.norm(a - b) > tolerance * np.linalg.norm(a) + 1e-4:
-            return name
-    return None
+def _graded_outputs(structure: Structure) -> list[str]:
+    """The outputs whose error grows gradually with a loss: the steady floats, and decisions such as a class map."""
+    net = structure.net
+    tensor_outputs = [name for name in _repeatable_outputs(net) if name in structure.seen.dtype]
+    decisions = [name for name in tensor_outputs if not (structure.seen.is_float(name) or _has_varying_size(net, name))]
+    return _steady_outputs(structure, net) + decisions
 
 
-def _compare(structure: Structure, before: Session, after: Session, feed: Feed, equal: list[str]) -> None:
-    """Where the original runs, so must the result: with the same shapes, and the same values in `equal`."""
+def _unlearned_outputs(structure: Structure) -> list[str]:
+    """The outputs that no lossy edit may change: computed from sizes, integers and strings, and from no float."""
+    net = structure.net
+    learned = {name for name in structure.seen.dtype if structure.seen.is_float(name)}
+    decided: set[str] = set()  # values after a decision, whose sizes may follow it
+    for node in net.nodes.values():
+        if node.op in ("Shape", "Size") and node.inputs[0] not in decided:
+            continue
+        if any(subgraphs(node.proto)) or not learned.isdisjoint(node.reads):
+            learned.update(node.outputs)
+            gives_floats = all(map(structure.seen.is_float, node.outputs))
+            if node.op in COUNTING or not gives_floats or not decided.isdisjoint(node.reads):
+                decided.update(node.outputs)
+    return [name for name in _repeatable_outputs(net) if name not in learned]
+
+
+def _has_varying_size(net: Net, name: str) -> bool:
+    """Whether a value's size may follow the values that the model computes."""
+    return any(node.op in COUNTING for node in net.upstream([name]))
+
+
+def _check_export(structure: Structure, bench: Bench, net: Net, written: Session, feed: Feed) -> None:
+    """The file must compute what the judges measured."""
+    steady = _steady_outputs(structure, net)
+    (measured,) = Stages(bench.engine, net, [Batch.of(feed)], []).fetch(steady)
+    found = written.run(feed)
+    for name in steady:
+        if difference(measured[name], found[name], LOOSE):
+            raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
+
+
+def _compare(structure: Structure, bench: Bench, after: Session, feed: Feed, equal: list[str]) -> None:
+    """Where the original runs, so must the result: with the same shapes, and the same values in the outputs `equal`."""
     try:
-        old = {name: y for name, y in before.run(feed).items() if isinstance(y, np.ndarray) and y.size}
+        old = {name: y for name, y in bench.original.run(feed).items() if any(x.size for x in tensors(y))}
     except RunError:
         return
     if not old:
         return
-    ending = f"on inputs of shape {', '.join(str(list(x.shape)) for x in feed.values())}, so nothing was written"
+    ending = f"{on_inputs(feed)}, so nothing was written"
     try:
         new = after.run(feed)
     except RunError as error:
         raise ModelError(f"the narrowed model fails {ending}: {error}") from error
     for name, y in old.items():
-        if y.shape != new[name].shape and not any(node.op in COUNTING for node in structure.net.upstream([name])):
+        if shapes(y) != shapes(new[name]) and not _has_varying_size(structure.net, name):
             raise ModelError(f"narrowing changed the shape of the output '{name}' {ending}")
-        if y.dtype.kind == "f" and np.isfinite(y).all() and not np.isfinite(new[name]).all():
-            raise ModelError(f"after narrowing, the output '{name}' overflows {y.dtype} {ending}")
-    if moved := _differing(
-        [name for name in equal if name in old], old, new, LOOSE if structure.seen.has_half else EXACT
-    ):
-        raise ModelError(f"deleting dead units changed the output '{moved}' {ending}; --keep leaves a group alone")
+        for a, b in zip(tensors(y), tensors(new[name])):
+            if a.dtype.kind == "f" and np.isfinite(a).all() and not np.isfinite(b).all():
+                raise ModelError(f"after narrowing, the output '{name}' overflows {a.dtype} {ending}")
+        if name in equal and not _is_rounding(structure, bench, feed, name, y, new[name]):
+            raise ModelError(f"an edit that should be exact changed the output '{name}' {ending}; {SPARING}")
+
+
+def _is_rounding(structure: Structure, bench: Bench, feed: Feed, name: str, old: Any, new: Any) -> bool:
+    """Whether two values of an output are close, or no further apart than a tie in some decision explains."""
+    tolerance = LOOSE if structure.seen.has_half else EXACT
+    found = difference(old, new, tolerance)
+    if not found:
+        return True
+    noise = HALF_ROUNDING if structure.seen.has_half else ROUNDING
+    pairs = jittered_runs(bench, structure.net, feed, noise)
+    return any(found <= 2 * difference(one[name], other[name], tolerance) for one, other in pairs)

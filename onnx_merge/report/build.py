@@ -34,6 +34,8 @@ from ..runtime.stages import Stages
 from .document import Report
 from .model import GroupReport, Inputs, Size, Trial
 
+MOST_LISTED = 6  # groups in one remark
+
 
 def start(
     loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], widths: Widths, moves: Moves, options: Options
@@ -44,7 +46,7 @@ def start(
     rows = [
         GroupReport(
             group.name, group.kind, [layer.name for layer in group.rows], [layer.name for layer in group.columns],
-            group.residual, group.width, group.width - int(live), int(live),
+            group.residual, group.width, group.width - int(widths.needed[at]), int(live),
             float(shares["params"][at]), float(shares["macs"][at]), widths.notes.get(group),
         )
         for at, (group, live) in enumerate(zip(structure.groups, widths.live))
@@ -52,8 +54,33 @@ def start(
     before, smallest = Size(*(round(x.whole) for x in costs.values())), Size(*(round(moves.least(x)) for x in costs))
     report = blank(loaded, options, before, smallest)
     report.groups, report.remarks = rows, structure.remarks
+    report.remarks += _shortened_cuts(structure, widths) + _kept_dead_units(rows)
     report.possible = [note for move in moves.moves for note in move.notes]
     return report
+
+
+def _shortened_cuts(structure: Structure, widths: Widths) -> list[str]:
+    """A remark on the groups that keep more than their retention, if there are any."""
+    found = [
+        f"'{group.name}' keeps {allowed[-1]} units, not {asked}"
+        for group, allowed, asked, needed in zip(structure.groups, widths.allowed, widths.asked, widths.needed)
+        if asked < min(allowed[-1], needed)
+    ]
+    return [f"{_listed(found)}, since onnxruntime runs fewer more slowly; --round-to 1 cuts them"] if found else []
+
+
+def _kept_dead_units(rows: list[GroupReport]) -> list[str]:
+    """A remark on the groups that keep dead units for speed, if there are any."""
+    counts = {row.name: row.width_after - (row.width - row.dead) for row in rows}
+    found = [f"{count} in '{name}'" for name, count in counts.items() if count > 0]
+    if not found:
+        return []
+    return [f"dead units stay where onnxruntime is slower without them: {_listed(found)}; --round-to 1 deletes them"]
+
+
+def _listed(phrases: list[str]) -> str:
+    rest = len(phrases) - MOST_LISTED
+    return ", ".join(phrases[:MOST_LISTED]) + (f", and so on in {rest} more groups" if rest > 0 else "")
 
 
 def blank(loaded: Loaded, options: Options, before: Size, smallest: Size) -> Report:
@@ -109,12 +136,14 @@ def add_figures(report: Report, judge: Judge, net: Net, real: Samples | None) ->
 
 
 def add_result(report: Report, structure: Structure, result: Student, verified: Verified) -> None:
+    foreseen = _kept_dead_units(report.groups)  # a budget may have cut further
     for row, group in zip(report.groups, structure.groups):
         gone = result.removed.issuperset(layer.key for layer in group.rows)
         row.kept = [] if gone else np.flatnonzero(result.alive[group.units]).tolist()
         row.width_after = len(row.kept)
         if result.clusters and group in result.clusters:
             row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
+    report.remarks = [remark for remark in report.remarks if remark not in foreseen] + _kept_dead_units(report.groups)
     report.moves += result.actions
     report.after = Size(verified.params, round(result.macs), verified.bytes, verified.latency_ms[1])
     report.before.latency_ms, report.latency_ratio = verified.latency_ms[0], list(verified.latency_ratio)

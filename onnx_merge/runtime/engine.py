@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from ..arrays import Array, Feed
 from ..errors import ModelError, UsageError, one_line
-from ..graph.net import Net, Node, draws, nested
+from ..graph.net import Net, Node, draws, nested, subgraphs
 
 CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4
@@ -131,6 +131,7 @@ class Engine:
         for node in nodes:
             graph.node.append(_any_batch(net, node, graph) if node.outputs[0] in self.rebatched else node.proto)
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
+        self._declare_ranks(graph, net, nodes, given)
         _seed(model)
         session = self.open(model.SerializeToString(), optimise, weights)
         if foreign := session.foreign:
@@ -143,6 +144,29 @@ class Engine:
             session.foreign = foreign
         return session
 
+    def _declare_ranks(self, graph: onnx.GraphProto, net: Net, nodes: Sequence[Node], given: Mapping[str, Any]) -> None:
+        """Declare the ranks of what the nodes read, where a Scan's body leaves the shapes of its outputs open.
+
+        onnxruntime runs such a Scan only if it can infer them, and a part lacks the model's declarations. So the
+        nodes before it are run, to see.
+        """
+        read = dict.fromkeys(name for node in nodes if _needs_ranks(node) for name in node.reads)
+        computed = {name for node in nodes for name in node.outputs}
+        inner = [name for name in read if name in computed]
+        if inner:
+            before = net.upstream(inner, lambda name: name not in computed)
+            values = self.part(net, before, given, inner, optimise=False).run(given)
+            graph.value_info.extend(_declared(name, value, ranked=True) for name, value in values.items())
+        for value in graph.input:
+            if value.name in read:
+                value.CopyFrom(_declared(value.name, given[value.name], ranked=True))
+
+
+def _needs_ranks(node: Node) -> bool:
+    scans = (proto for proto in nested([node.proto]) if proto.op_type == "Scan")
+    outputs = (value for scan in scans for body in subgraphs(scan) for value in body.output)
+    return any(not value.type.tensor_type.HasField("shape") for value in outputs)
+
 
 def _seed(model: onnx.ModelProto) -> None:
     """So that a net and its narrowed copy draw the same numbers."""
@@ -152,11 +176,13 @@ def _seed(model: onnx.ModelProto) -> None:
             node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
 
 
-def _declared(name: str, example: Any) -> onnx.ValueInfoProto:
+def _declared(name: str, example: Any, ranked: bool = False) -> onnx.ValueInfoProto:
+    """The type of `example` and, for a tensor that is `ranked`, its number of axes."""
     if isinstance(example, list):
         kind = helper.np_dtype_to_tensor_dtype(example[0].dtype) if example else onnx.TensorProto.FLOAT
         return helper.make_tensor_sequence_value_info(name, kind, None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), None)
+    shape = [None] * example.ndim if ranked else None
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), shape)
 
 
 def _external(name: str, weight: Array) -> onnx.TensorProto:

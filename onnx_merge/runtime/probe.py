@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 from onnx import helper
@@ -13,6 +14,7 @@ from ..graph.net import Net, subgraphs
 from ..graph.observed import Observed
 from ..graph.ops import is_quantised
 from ..graph.proof import prove
+from .axes import equal_axes, proper_subsets
 from .engine import Engine, RunError
 from .samples import Batch
 from .stages import Stages
@@ -21,6 +23,7 @@ NODES_PER_RUN = 256
 SMALL = 64
 LARGE_FEED = 2**16  # elements; above this, a check at another size may grow a feed only so many times:
 MOST_GROWTH = 5
+MOST_UNEVEN = 4  # checks with only some of the inputs resized
 
 
 def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.ndarray]]:
@@ -36,7 +39,7 @@ def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.n
 
 
 def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[Observed, Feed | None]:
-    """Fills in `net.derived`. Also returns the feed of another size that the net accepted, if any."""
+    """Fills in `net.derived` and `net.equal_axes`. Also returns a feed of another size that the net accepted."""
     constant, by_value = _dependence(net)
     seen, store, derived = Observed(), Store(), {}
 
@@ -57,6 +60,8 @@ def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[
         if name in constant:
             derived[name] = store.keep(array)
     net.derived = derived
+    if net.equal_axes is None:
+        net.equal_axes = equal_axes(engine, net, feed)
     prove(net, seen)
     for other in other_sizes(inputs, feed):
         try:
@@ -103,18 +108,37 @@ def _stretched(inputs: list[Input], feed: Feed, change: Callable[[int], int], ba
 
 
 def unlike_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
-    """The feed at a tiny, an odd and a large size, where it has dynamic axes. The model may refuse any of them."""
-    tried, elements = [[x.shape for x in feed.values()]], sum(x.size for x in feed.values())
-    for change, batch in (
-        (lambda n: 5, 3),
-        (lambda n: (3 * n // 4 + 2) | 1, 1),
-        (lambda n: max(71, n + n // 3 | 1), 1),
-    ):
-        other = _stretched(inputs, feed, change, batch)
-        cheap = sum(x.size for x in other.values()) <= max(LARGE_FEED, MOST_GROWTH * elements)
-        if cheap and (shapes := [x.shape for x in other.values()]) not in tried:
+    """The feed at other sizes of its dynamic axes, leaving out any that are costly. The model may refuse any."""
+    tried = [[x.shape for x in feed.values()]]
+    most = max(LARGE_FEED, MOST_GROWTH * sum(x.size for x in feed.values()))
+    for other in chain(_evenly_resized(inputs, feed), _unevenly_resized(inputs, feed)):
+        shapes = [x.shape for x in other.values()]
+        if sum(x.size for x in other.values()) <= most and shapes not in tried:
             tried.append(shapes)
             yield other
+
+
+def _odd(size: int) -> int:
+    return (3 * size // 4 + 2) | 1
+
+
+def _evenly_resized(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
+    """At a tiny, an odd and a large size."""
+    yield _stretched(inputs, feed, lambda size: 5, 3)
+    yield _stretched(inputs, feed, _odd, 1)
+    yield _stretched(inputs, feed, lambda size: max(71, size + size // 3 | 1), 1)
+
+
+def _unevenly_resized(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
+    """With only some inputs resized, and with only the last axes, since axes of one length need not stay so."""
+    free = [spec for spec in inputs if None in spec.dims[1:]]
+    for some in islice(proper_subsets(free), MOST_UNEVEN):
+        yield _stretched(some, feed, lambda size: size + 3, 1)
+    last_only = []
+    for spec in free:
+        last = max(axis for axis in range(len(spec.dims)) if spec.is_free(axis))
+        last_only.append(replace(spec, dims=(*feed[spec.name].shape[:last], *spec.dims[last:])))
+    yield _stretched(last_only, feed, _odd, 1)
 
 
 def other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:

@@ -36,7 +36,7 @@ def sized(steps):
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=3))
 def test_lossless_results_hold_at_every_size(steps):
     model = sized(steps)
-    result = compress(model, data=normal(4, 3, 64, 64))
+    result = compress(model, data=normal(4, 3, 64, 64), round_to=1)
     assert result.report.groups[0].width_after < 8
     for n, h, w in ((1, 5, 7), (3, 37, 50), (1, 403, 9)):
         assert_equivalent(model, result.model, 1e-4, N=n, H=h, W=w)
@@ -45,7 +45,7 @@ def test_lossless_results_hold_at_every_size(steps):
 def test_the_last_check_catches_a_wrong_constant(monkeypatch):
     monkeypatch.setattr(Observed, "entry", lambda seen, name, at: int(seen.small[name][at]))
     with pytest.raises(ModelError, match="changed the output 'y' on inputs of shape"):
-        compress(sized(STEPS[:1]), data=normal(4, 3, 16, 16))
+        compress(sized(STEPS[:1]), data=normal(4, 3, 16, 16), round_to=1)
 
 
 def test_a_reshape_that_moves_channels_into_the_batch_at_other_sizes():

@@ -101,3 +101,30 @@ def test_a_fixed_batch_of_one_stays_fixed():
     assert result.report.groups[0].kept == [0, 1, 2, 3]
     assert result.model.graph.input == model.graph.input
     assert run(result.model, {"x": normal(1, 3, 2, 2)})[0].shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"moves": "factor"}, "without --moves factor, --params"),
+        ({"moves": "blocks"}, "--moves blocks leaves out narrow"),
+        ({"keep": "hidden1"}, "without --keep, --params"),
+        ({"layer": {"hidden1": 0.9}}, "without --layer, --params"),
+        ({"round_to": 128, "moves": "narrow"}, "with --round-to 1, --params"),
+    ],
+)
+def test_the_option_that_blocks_a_budget_is_named(options, cause):
+    with pytest.raises(TargetError, match=cause):
+        compress(SIGMOID, params=0.02, **options)
+
+
+def test_an_option_that_blocks_nothing_is_not_named():
+    with pytest.raises(TargetError, match="--inspect shows why") as refusal:
+        compress(SIGMOID, params=1e-4, moves="narrow,factor", keep=inspect(SIGMOID).groups[-1].name)
+    assert "--moves" not in str(refusal.value)
+    assert "--keep" not in str(refusal.value)
+
+
+def test_a_rounding_that_undoes_the_retention_is_named():
+    with pytest.raises(TargetError, match="--round-to 8 rounds its width"):
+        compress(dense(), retention=0.5, round_to=8)

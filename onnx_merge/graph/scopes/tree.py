@@ -88,8 +88,5 @@ class Tree:
                 attribute.ints.append(0)
             terms.append(name if node.op_type == "If" else b.ReduceSum(name, axes=[0], keepdims=0))
         total = b.Sum(*terms)
-        literals = [
-            helper.make_node("Constant", [], [n], value=numpy_helper.from_array(x)) for n, x in b.constants.items()
-        ]
-        graph.node.extend(literals + b.nodes)
+        graph.node.extend(b.constant_nodes() + b.nodes)
         return total

@@ -24,6 +24,17 @@ def length(b: Builder, name: str, axis: int) -> str:
     return b.Gather(b.Shape(name), [axis])
 
 
+def broadcast(b: Builder, lengths: Sequence[Count]) -> Count:
+    """The length that axes of these `lengths` broadcast to: the greatest."""
+    numbers = [count for count in lengths if isinstance(count, int)]
+    if numbers:
+        return max(numbers)
+    greatest, *others = dict.fromkeys(lengths)
+    for other in others:  # Max takes no integers before opset 12
+        greatest = b.Div(b.Add(b.Add(greatest, other), b.Abs(b.Sub(greatest, other))), [2])
+    return greatest
+
+
 def part(b: Builder, name: str, axis: int, start: Count, end: Count = TO_THE_END, step: int = 1) -> str:
     if b.opset < 10:
         return b.Slice(name, starts=[start], ends=[end], axes=[axis])
@@ -66,7 +77,8 @@ def finish(
         if node.op == "Shape" and (source := node.inputs[0]) in axes:
             shown = range(seen.rank(source))[node.attrs.get("start", 0) : node.attrs.get("end")]
             readers = [user for user in users.get(node.outputs[0], ()) if user.key in live]
-            if not readers or any(axis in axes[source] for user in readers for axis in _read(seen, user, shown)):
+            read_axes = {axis for user in readers for axis in _read(seen, user, node.outputs[0], shown)}
+            if node.outputs[0] in net.outputs or not read_axes.isdisjoint(axes[source]):
                 old, new = (vector(b, *(n if a in axes[source] else 1 for a in shown)) for n in counts(source))
                 raw = net.rename_output(node.key)
                 b.Div(b.Mul(raw, old), new, outputs=node.outputs)
@@ -79,6 +91,8 @@ def finish(
     net.shell.graph.value_info.extend(infos)
 
 
-def _read(seen: Observed, user: Node, shown: Sequence[int]) -> Sequence[int]:
-    found = picked(seen, user) if seen.shape.keys() >= set(user.reads) else None
+def _read(seen: Observed, user: Node, shape: str, shown: Sequence[int]) -> Sequence[int]:
+    """Of the axes `shown` in the vector `shape`, those whose lengths a node reads."""
+    picks_from_it = seen.shape.keys() >= set(user.reads) and shape not in user.reads[1:]
+    found = picked(seen, user) if picks_from_it else None
     return shown[found[1] : found[2]] if found else shown

@@ -1,8 +1,10 @@
 """Where only a few tokens of a value are read, computes those alone, as far back as that saves work."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from ...graph.builder import Builder
 from ...graph.cost import node_macs
@@ -12,7 +14,7 @@ from ...graph.net import Net, Node
 from ...graph.ops.sizing import TO_THE_END
 from ...graph.sizes import Dim
 from ...graph.tokens.axes import Place, is_old_softmax, picked, sources, stands_alone
-from ...graph.tokens.edit import Count, finish, length, part, retarget
+from ...graph.tokens.edit import Count, broadcast, finish, length, part, retarget
 
 
 @dataclass
@@ -33,12 +35,30 @@ class _Region:
 
 def drop_unread(structure: Structure) -> tuple[Net, str] | None:
     """A net that stands in for the loaded one, and what was done; None where nothing is saved."""
+    if _has_unlike_namesakes(structure):
+        return None
     regions = [region for region in _candidates(structure) if _grow(structure, region)]
     if not regions:
         return None
     region = max(regions, key=lambda r: sum(node_macs(structure, node) for node in r.nodes) * (1 - r.kept / r.count))
     what = "the one token that is read" if region.kept == 1 else f"the {region.kept} tokens that are read"
     return _as_loaded(_rewrite(structure, region)), f"the last layers compute only {what}"
+
+
+def _has_unlike_namesakes(structure: Structure) -> bool:
+    """Whether the net computes floats of unlike lengths along axes of one name.
+
+    onnxruntime reuses the buffer of one value for another whose axes have the same names, and fails if it does not
+    fit. So such a model may stop running once its nodes change.
+    """
+    net = structure.net
+    seen = structure.seen
+    computed = {dim for name in net.producer if seen.is_float(name) for dim in seen.sizes[name]}
+    for sets in (net.equal_axes or {}).values():
+        lengths = {seen.sizes[name][axis] for axes in sets for name, axis in axes}
+        if len(lengths & computed) > 1:
+            return True
+    return False
 
 
 def _candidates(structure: Structure) -> list[_Region]:
@@ -100,12 +120,25 @@ def _rewrite(structure: Structure, region: _Region) -> Net:
     net, seen = structure.net.copy(), structure.seen
     b = Builder(net.opset, net.fresh_stem("read_tokens"))
     axes = {name: [place.axis] for node, (place, _) in region.nodes.items() for name in node.outputs if name}
-    whole: Count | None = region.dim if isinstance(region.dim, int) else None
+    all_inputs = _inputs_behind(net, axes)
+    counts: dict[str, tuple[Count, Count]] = {}  # the tokens that each value had, and those that it has now
     for node, (place, found) in reversed(region.nodes.items()):
+        operands = []
         for index, at in found.items():
-            if (name := node.inputs[index]) not in axes:
-                net.rewire(node.key, index, part(b, name, at.axis, region.start, region.end))
-                whole = whole or length(b, name, at.axis)
+            name = node.inputs[index]
+            if name in axes:
+                operands.append(counts[name])
+                continue
+            may_be_single = at.axis in seen.dynamic[name] and _inputs_behind(structure.net, [name]) < all_inputs
+            cut = _cut(b, region, name, at.axis, may_be_single)
+            net.rewire(node.key, index, cut)
+            if at.axis in seen.dynamic[name]:
+                operands.append((length(b, name, at.axis), length(b, cut, at.axis)))
+            else:
+                operands.append((region.count, region.kept))
+        had = broadcast(b, [old for old, _ in operands])
+        has = broadcast(b, [new for _, new in operands])
+        counts |= dict.fromkeys(node.outputs, (had, has))
         alone = stands_alone(seen, node.outputs[0], place.axis, region.count, region.dim)
         retarget(b, net, seen, node, {place.axis: region.kept if alone else -1})
     for node in region.readers:
@@ -120,8 +153,26 @@ def _rewrite(structure: Structure, region: _Region) -> Net:
                     net.set_attribute(node.key, name, moved)
                 else:
                     net.rewire(node.key, index, b.constant(np.array(moved, seen.dtype[node.inputs[index]])))
-    finish(b, net, seen, axes, lambda _: (whole or region.count, region.kept))
+    finish(b, net, seen, axes, counts.__getitem__)
     return net
+
+
+def _inputs_behind(net: Net, names: Collection[str]) -> set[str]:
+    """The graph inputs that some values are computed from."""
+    read = {name for node in net.upstream(names) for name in node.reads}
+    return {value.name for value in net.inputs} & read.union(names)
+
+
+def _cut(b: Builder, region: _Region, name: str, axis: int, may_be_single: bool) -> str:
+    """The region's tokens of a value. If it `may_be_single`, a lone token stays, to be broadcast against the others."""
+    holds_an_end = region.start == 0 or region.end == TO_THE_END
+    if holds_an_end or not may_be_single or b.opset < 10:  # before opset 10, the bounds are attributes
+        return part(b, name, axis, region.start, region.end)
+    tokens = length(b, name, axis)
+    is_long = b.Cast(b.Cast(b.Sub(tokens, [1]), to=TensorProto.BOOL), to=TensorProto.INT64)
+    start = b.Mul(is_long, [region.start])
+    end = b.Add(b.Mul(is_long, [region.end - 1]), [1])
+    return part(b, name, axis, start, end)
 
 
 def _as_loaded(net: Net) -> Net:

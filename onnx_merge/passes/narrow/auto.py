@@ -16,7 +16,7 @@ class Auto(Move):
     name = "narrow"
 
     def __init__(self, structure: Structure, alive: Array, widths: Sequence[Array]) -> None:
-        """`widths` are those that each group may take."""
+        """`alive` marks the units that are not dead, and `widths` are those that each group may take."""
         self._structure, self._alive, self.offers = structure, alive, [Offer(allowed) for allowed in widths]
 
     def predict(self, study: Study) -> list[Change]:

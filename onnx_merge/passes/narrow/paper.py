@@ -28,8 +28,14 @@ from ..scaling import Change
 class Paper(Move):
     name = "narrow"
 
-    def __init__(self, structure: Structure, widths: Sequence[Array], cost: Cost, options: Options) -> None:
-        self._structure, self._options, self.offers = structure, options, [Offer(allowed) for allowed in widths]
+    def __init__(
+        self, structure: Structure, alive: Array, widths: Sequence[Array], cost: Cost, options: Options
+    ) -> None:
+        """`alive` marks the units that are not dead, and `widths` are those that each group may take."""
+        self._structure = structure
+        self._alive = alive
+        self._options = options
+        self.offers = [Offer(allowed) for allowed in widths]
         equal_ratios(self.offers, cost)
 
     def predict(self, study: Study) -> list[Change]:
@@ -40,7 +46,9 @@ class Paper(Move):
         """Each cluster's representative takes the place of its strongest member, and keeps that member's PRelu slope
         or depthwise kernel. The net stays at full width until the end, with zeros where the others were read."""
         pairs = zip(self._structure.groups, sizes.tolist())
-        widths = {group: width for group, width in pairs if width < student.alive[group.units].sum()}
+        widths = {group: width for group, width in pairs if width < self._alive[group.units].sum()}
+        for group in widths:  # dead units that were kept for speed go first
+            student.alive[group.units] = self._alive[group.units]
         if self._options.method.startswith("m-"):
             student.net = student.net.copy()
             merger = _Merger(self._structure, student, self._fitting.runner, self._fitting.samples, self._options)

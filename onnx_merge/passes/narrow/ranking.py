@@ -98,7 +98,7 @@ def rank_units(
                     removed = at.reshape(count, -1)[ranking.order[count // 2 :]].ravel()
                     weights, means = consumers[c].change(c.read(study.net)[0], removed)
                     edits |= effects_on_uses(study.net, c, store.keep(weights), means)
-                offer.loss = ranking.loss[offer.sizes]
+                offer.loss = ranking.loss[np.minimum(offer.sizes, count)]  # any further units are dead
                 # The edits leave the recurrent weights out, so their part of the loss is left out too.
                 looped = sum(obs.loss_without(view, ranking.order[count // 2 :]) for view in loops)
                 halvings.append(Change(offer, ranking.loss[count // 2] - looped, group.kind, edits))
