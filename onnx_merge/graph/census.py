@@ -2,6 +2,8 @@
 
 from math import prod
 
+import numpy as np
+
 from ..arrays import is_float
 from .cost import node_macs
 from .export import export
@@ -23,6 +25,8 @@ def params(structure: Structure) -> int:
     net, seen, counts = structure.net, structure.seen, {}
     for node in net.nodes.values():
         names = [node.input(index) for index in _WEIGHTS.get(node.op, ())]
+        if node.op == "Cast" and seen.dtype.get(node.inputs[0]) == np.int8 and seen.is_float(node.outputs[0]):
+            names.append(node.inputs[0])  # a weight that is only stored in 8 bits
         for name in names:
             while (source := net.source(name)) and source.op in ("Gather", "Transpose", "Reshape", "Identity"):
                 name = source.inputs[0]  # a table is looked up first, and turned to floats after

@@ -2,75 +2,34 @@
 
 import logging
 import tempfile
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
-from helpers import SAMPLES, build, change, conv, dense, normal, run
-from moves import brief, low_rank
+from helpers import SAMPLES, build, change, dense, normal, relative_error, run
+from moves import low_rank
+from quantising import Run, kernels
 from transformer import encoder, sentences
 
 from onnx_merge import GateError, compress
-from onnx_merge.analysis.judging import gather
 from onnx_merge.analysis.model import analyse
-from onnx_merge.analysis.reduction import reduce
 from onnx_merge.arrays import Lazy
 from onnx_merge.errors import ModelError
+from onnx_merge.graph import census
 from onnx_merge.graph.export import export
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
-from onnx_merge.passes.quantize import Quantiser, check
+from onnx_merge.passes.quantize import check
 from onnx_merge.passes.quantize.choose import closure
-from onnx_merge.planning.builder import Builder
-from onnx_merge.planning.planner import Planner
 from onnx_merge.quality.timing import Bench
-from onnx_merge.quality.verify import verify
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.samples import Batch
 from onnx_merge.runtime.stages import Stages
 
 IMAGES = normal(200, 4, 8, 8)
 PADS = "<pads=[1,1,1,1]>"
-
-
-class Run:
-    """The steps of the pipeline around the quantiser. With a target among the `options`, the net is a student."""
-
-    def __init__(self, source, data, keep=(), **options):
-        self.loaded, options = load(source), Options(data=data, effort="quick", max_error=np.inf, **options)
-        with brief():
-            self.model = model = analyse(self.loaded.net, Engine(), options)
-            check(structure := model.structure)
-            self.bench = Bench(Engine(), self.loaded, model.feeds[0], 1)
-            data, self.jury = gather(model, self.bench, options, lossy=True)
-            self.student, _, moves = reduce(model, options)
-            builder = Builder(structure, model.runner, self.student, moves, data, self.jury, options)
-            if options.budgets:
-                (self.student,) = next(Planner(builder, moves, self.jury, self.bench, options).attempts())
-            self.study, self.net = builder.study, self.student.net
-        self.quantiser = Quantiser(self.study, self.net, keep)
-
-    def written(self, loss=np.inf):
-        """The model, which passes the final checks and is close to the float one, and the layers that stay float."""
-        net, actions = self.quantiser.apply(loss)
-        content = verify(
-            self.model.structure, self.bench, replace(self.student, int8=net), self.model.feeds, False
-        ).content
-        assert self.jury.validation.distance(net).error < self.jury.validation.distance(self.net).error + 0.15
-        return onnx.load_from_string(content) if content else export(net).whole(), [a.name for a in actions[1:]]
-
-
-def kernels(model):
-    """The ops that onnxruntime runs."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        options.optimized_model_filepath = f"{folder}/model.onnx"
-        ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        return Counter(node.op_type for node in onnx.load(f"{folder}/model.onnx").graph.node)
 
 
 def residual(batch="N", opset=17, ir=8):
@@ -90,8 +49,8 @@ def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
     onnx.helper.set_model_props(model, {"classes": "ten"})
     written, floats = (job := Run(model, IMAGES)).written()
     found = kernels(written)
-    assert (found["QLinearConv"], found["QLinearAdd"], found["DynamicQuantizeMatMul"]) == (4, 1, 1)
-    assert (found["QuantizeLinear"], found["BatchNormalization"], floats) == (1, 0, [])
+    assert (found["QLinearConv"], found["QLinearAdd"], found["MatMulIntegerToFloat"]) == (4, 1, 1)
+    assert (found["QuantizeLinear"], found["BatchNormalization"], floats) == (2, 0, [])
     assert (list(written.graph.input), written.graph.output) == (model.graph.input[:1], model.graph.output)
     assert (written.producer_name, written.doc_string) == ("someone", "a model")
     assert written.metadata_props == model.metadata_props
@@ -144,8 +103,65 @@ def test_a_factorised_student():
     assert kernels(job.written()[0])["QLinearConv"] == 2
 
 
+def bottleneck(channels, units, groups, axes=2):
+    """A Conv of `groups` groups between two wide pointwise ones, with inputs for it."""
+    side = {1: 200, 2: 14}[axes]
+    body = f"""a = Conv(x, w1) r = Relu(a) g = Conv<group={groups}, pads={[1] * 2 * axes}>(r, w2) s = Relu(g)
+        y = Conv(s, w3)"""
+    shapes = {
+        "w1": (channels, 256, *[1] * axes),
+        "w2": (units, channels // groups, *[3] * axes),
+        "w3": (256, units, *[1] * axes),
+    }
+    sides = f",{side}" * axes
+    model = build(f"(float[N,256{sides}] x) => (float[N,256{sides}] y)", body, **shapes)
+    return model, normal(8, 256, *[side] * axes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "floats"),
+    [
+        ((96, 96, 48), ["w2"]),
+        ((64, 192, 64), ["w2"]),
+        ((64, 128, 64, 1), ["w2"]),
+        ((96, 96, 96), []),
+        ((128, 128, 2), []),
+    ],
+)
+def test_convs_with_few_channels_in_a_group_compute_in_float(shape, floats):
+    written, found = Run(*bottleneck(*shape), timed=True).written()
+    assert found == floats
+    assert kernels(written)["QLinearConv"] == 3 - len(floats)
+
+
 def test_a_thin_first_conv_stays_float():
-    assert Run(conv(), IMAGES[:, :3]).written()[1] == ["w1"]
+    body = f"h = Conv{PADS}(x, w1) r = Relu(h) y = Conv{PADS}(r, w2)"
+    model = build("(float[N,3,32,32] x) => (float[N,64,32,32] y)", body, w1=(8, 3, 3, 3), w2=(64, 8, 3, 3))
+    assert Run(model, normal(8, 3, 32, 32), timed=True).written()[1] == ["w1"]
+
+
+def test_small_layers_run_the_same_kernels_from_a_smaller_file():
+    model = dense(width=400)
+    written, _ = Run(model, normal(100, 5), timed=True).written()
+    assert kernels(written) == kernels(model)
+    assert written.ByteSize() < 0.7 * model.ByteSize()
+    counted = census.params(analyse(load(written).net, Engine(), Options()).structure)
+    assert counted == census.params(analyse(load(model).net, Engine(), Options()).structure) + 400 + 3  # the steps
+
+
+def test_a_large_bias_survives_beside_almost_no_weights():
+    body = f"h = Conv{PADS}(x, w1, b) y = Conv(h, w2)"
+    model = build("(float[N,4,8,8] x) => (float[N,8,8,8] y)", body, w1=(16, 4, 3, 3), b=(16,), w2=(8, 16, 1, 1))
+    change(model, "w1", np.s_[:3], lambda w: w[:3] * np.float32([1e-8, 1e-37, 0]).reshape(3, 1, 1, 1))
+    change(model, "b", np.s_[:3], [3, -2, 2])
+    assert relative_error(model, Run(model, IMAGES).exported(), {"x": IMAGES}) < 0.05
+
+
+def test_a_table_with_an_infinite_entry_stays_float():
+    body = "e = Gather(table, input_ids) r = Tanh(e) y = MatMul(r, w)"
+    model = build("(int64[N,T] input_ids) => (float[N,T,8] y)", body, table=(60, 16), w=(16, 8))
+    data = {"input_ids": np.random.default_rng(0).integers(0, 50, (40, 6))}
+    assert Run(change(model, "table", (55, 0), -np.inf), data).written()[1] == ["table"]
 
 
 def test_a_student_with_merged_tokens():
@@ -153,7 +169,7 @@ def test_a_student_with_merged_tokens():
     job = Run(model, normal(100, 24, 16), macs=0.6, moves="tokens")
     assert job.student.actions
     found = kernels(job.written()[0])
-    assert found["DynamicQuantizeMatMul"] + found["MatMulIntegerToFloat"] == 13
+    assert found["MatMulIntegerToFloat"] == 13
 
 
 def test_it_is_repeatable_and_leaves_no_trace(tmp_path, monkeypatch, capfd):
@@ -163,6 +179,15 @@ def test_it_is_repeatable_and_leaves_no_trace(tmp_path, monkeypatch, capfd):
     first, second = (export(Run(residual(), IMAGES).quantiser.apply(1e-3)[0]).whole() for _ in range(2))
     assert first == second
     assert (root.handlers, root.filters, list(tmp_path.iterdir()), *capfd.readouterr()) == ([], [], [], "", "")
+
+
+def test_calls_in_threads_never_touch_the_root_logger(monkeypatch):
+    quantiser = Run(residual(), IMAGES).quantiser
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        for method in ("addHandler", "addFilter", "setLevel", "handle"):
+            patch.setattr(logging.getLogger(), method, None)
+        first, second = pool.map(lambda loss: export(quantiser.apply(loss)[0]).whole(), [np.inf, np.inf])
+    assert first == second
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Int8 for a finished net, by onnxruntime's quantiser. The layers that suffer most stay float."""
+"""Int8 for a finished net. The layers that suffer most, and those that it would slow down, compute in float."""
 
 from .quantiser import Quantiser, check
 

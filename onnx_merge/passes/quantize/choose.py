@@ -1,7 +1,7 @@
 """Chooses the sites that run in int8: the most time saved for a loss, by a minimum cut at each price of the loss."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -10,51 +10,81 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from ...arrays import Array
 from ...graph.net import Net
 from ...graph.observed import Observed
-from ...settings import Effort
-from .sensitivity import Rounding, Sensitivity
-from .sites import Site
+from . import speed
+from .sensitivity import Losses, Rounding
+from .sites import Scheme, Site
+
+
+@dataclass(frozen=True)
+class Choice:
+    sites: list[Site]
+    calibrated: set[str]  # the inputs of MatMuls that take a calibrated grid, and no scale for each row
+    loss: float  # as predicted
 
 
 class Chooser:
-    """The items are the sites and, for each rounded value, "some of its nodes are int8" and "all of them are".
+    """Each item saves some time, adds some loss, and may need other items.
 
-    The first costs the value's loss and its conversion; the second wins the conversion back. So a float node between
-    int8 ones pays for the conversions around it, and an Add or a pool is int8 only where that saves some.
+    The items are the sites and, for each rounded value, "some of its nodes are int8" and "all of them are". The first
+    costs the value's loss and its conversion. For a static value the second wins the conversion back. So a float node
+    between int8 ones pays for the conversions around it, and a node that is slower in int8 is taken only where those
+    would cost more. For a MatMul's input that is `bounded`, the second is the step to a calibrated grid.
     """
 
-    def __init__(self, net: Net, seen: Observed, sites: Sequence[Site], found: Sensitivity) -> None:
-        self._sites, users, touching = sites, net.users(), dict[Rounding, list[int]]()
-        for at, site in enumerate(sites):
+    def __init__(
+        self, net: Net, seen: Observed, sites: Sequence[Site], bounded: Collection[str], losses: Losses
+    ) -> None:
+        self._sites = sites
+        self._gains = [speed.time_saved(seen, site) for site in sites]
+        self._losses = [losses.weights[site] for site in sites]
+        self._needs: list[tuple[int, int]] = []
+        self._calibrating: dict[str, int] = {}  # the item, by value
+        touching: dict[Rounding, list[int]] = {}
+        for item, site in enumerate(sites):
             for name in site.rounds:
-                touching.setdefault((site.scheme, name), []).append(at)
-        time = {name: Effort.cost(0, prod(seen.shape[name]), 0) for _, name in touching}
-        # A layer also moves a quarter of the bytes, which repays its own conversions.
-        gains = [site.work + sum(time[name] for name in site.rounds) if site.weight else 0 for site in sites]
-        losses, needs = [found.weights[site] for site in sites], list[tuple[int, int]]()
+                touching.setdefault((site.scheme, name), []).append(item)
+        users = net.users()
         for (scheme, name), members in touching.items():
-            needs += [(at, len(gains)) for at in members]
-            gains.append(-time[name])
-            losses.append(found.values[scheme, name])
-            keys = {node.key for at in members for node in sites[at].nodes}
-            if name not in net.outputs and keys >= {net.producer.get(name), *(user.key for user in users[name])}:
-                needs += [(len(gains), at) for at in members]
-                gains.append(time[name])
-                losses.append(0)
-        self._gains, self._losses = np.array(gains, float), np.array(losses)
-        self._needs = np.array(needs, int).reshape(-1, 2)
+            time = speed.conversion_time(seen, scheme, name)
+            loss = losses.values[scheme, name]
+            some = self._add(-time, loss, needs=[])
+            self._needs += [(member, some) for member in members]
+            if scheme is Scheme.STATIC:
+                inside = {node.key for member in members for node in sites[member].nodes}
+                around = {net.producer.get(name), *(user.key for user in users.get(name, []))}
+                if name not in net.outputs and inside >= around:
+                    self._add(time, 0.0, members)
+            elif name in bounded:
+                added = max(losses.calibrated[name] - loss, 0.0)
+                self._calibrating[name] = self._add(speed.calibration_saving(seen, name), added, members)
 
-    def within(self, loss: float) -> tuple[list[Site], float]:
-        """The sites, and their predicted loss."""
-        chosen = closure(self._gains, self._needs)
-        if self._losses[chosen].sum() > loss:
-            low, high, chosen = -15.0, 15.0, np.zeros_like(chosen)  # the price, as a power of ten
+    def _add(self, gain: float, loss: float, needs: Sequence[int]) -> int:
+        item = len(self._gains)
+        self._gains.append(gain)
+        self._losses.append(loss)
+        self._needs += [(item, other) for other in needs]
+        return item
+
+    def within(self, loss: float) -> Choice:
+        """The fastest choice that is predicted to add at most `loss`."""
+        gains = np.array(self._gains, float)
+        losses = np.array(self._losses, float)
+        needs = np.array(self._needs, int).reshape(-1, 2)
+        chosen = closure(gains, needs)
+        if losses[chosen].sum() > loss:
+            chosen = np.zeros_like(chosen)
+            low, high = -15.0, 15.0  # the price, as a power of ten
             for _ in range(20):
-                price = self._gains.max() * 10 ** (middle := (low + high) / 2)
-                trial = closure(self._gains - price * self._losses, self._needs)
-                low, high, chosen = (
-                    (low, middle, trial) if self._losses[trial].sum() <= loss else (middle, high, chosen)
-                )
-        return [site for site, taken in zip(self._sites, chosen) if taken], float(self._losses[chosen].sum())
+                middle = (low + high) / 2
+                trial = closure(gains - gains.max() * 10**middle * losses, needs)
+                if losses[trial].sum() <= loss:
+                    high = middle
+                    chosen = trial
+                else:
+                    low = middle
+        sites = [site for site, taken in zip(self._sites, chosen) if taken]
+        calibrated = {name for name, item in self._calibrating.items() if chosen[item]}
+        return Choice(sites, calibrated, float(losses[chosen].sum()))
 
 
 def closure(profits: Array, needs: Array) -> Array:

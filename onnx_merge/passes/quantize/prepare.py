@@ -20,11 +20,16 @@ from ...runtime.runner import Runner
 LEAST_OPSET = 13  # of a DequantizeLinear with a scale for each channel
 
 
+def weight_name(node: Node) -> str:
+    """Of a Conv, Gemm, MatMul or Gather."""
+    return node.inputs[0 if node.op == "Gather" else 1]
+
+
 def has_weight(net: Net, node: Node) -> bool:
     """Whether a node is a Conv, Gemm, MatMul or Gather whose float32 weight an integer kernel could take."""
     if node.domain or node.op not in ("Conv", "Gemm", "MatMul", "Gather") or net.constant(node.outputs[0]):
         return False
-    weight = net.constant(node.inputs[node.op != "Gather"])
+    weight = net.constant(weight_name(node))
     if (
         weight is None
         or weight.dtype != np.float32
@@ -48,9 +53,10 @@ def prepare(net: Net, runner: Runner, judged: Collection[str]) -> tuple[Net, Obs
     shell.graph.ClearField("node")
     net = Net(shell, nodes, parts.weights)
     net.defaults = defaults
-    seen, _ = observe(engine, net, [], runner.example)
+    observe(engine, net, [], runner.example)  # for the constants that the net computes
     if net.opset < LEAST_OPSET:
-        seen, _ = observe(engine, net := _lifted(net), [], runner.example)
+        net = _lifted(net)
+        observe(engine, net, [], runner.example)
     users, fixed, constants = net.users(), {*judged, *net.outputs}, dict[str, Lazy]()
 
     def constant(stem: str, value: Array) -> str:
@@ -80,8 +86,11 @@ def prepare(net: Net, runner: Runner, judged: Collection[str]) -> tuple[Net, Obs
         if y != node.outputs[0]:
             inputs = [x, constant(f"{name}_folded", (weight.T * scale).T), constant(f"{y}_bias", bias + 0 * scale)]
             protos[node.key] = [helper.make_node("Conv", inputs, [y], node.proto.name, **node.attrs)]
-    names = {protos[n.key][0].output[0]: n.proto.name or n.inputs[n.op != "Gather"] for n in layers}
-    return rebuilt(net, (proto for found in protos.values() for proto in found), constants), seen, names
+    names = {protos[n.key][0].output[0]: n.proto.name or weight_name(n) for n in layers}
+    net = rebuilt(net, (proto for found in protos.values() for proto in found), constants)
+    net.derived = {}  # or they would not be observed
+    seen, _ = observe(engine, net, [], runner.example)
+    return net, seen, names
 
 
 def rebuilt(net: Net, protos: Iterable[onnx.NodeProto], constants: dict[str, Lazy]) -> Net:

@@ -4,24 +4,33 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from math import prod
+
+import numpy as np
 
 from ...arrays import is_float
 from ...errors import ModelError
 from ...graph.groups import Structure
-from ...graph.net import Net
+from ...graph.net import Net, Node
 from ...graph.ops import is_quantised
 from ...graph.surgery import Action
 from ...io.load import MAX_FILE_BYTES
 from ...progress import announce
 from ...recovery.study import Study
+from .bounds import normalised_values
 from .choose import Chooser
 from .prepare import LEAST_OPSET, has_weight, prepare
 from .rewrite import rewrite
-from .sensitivity import measure
-from .sites import find_sites, is_slower
+from .sensitivity import Grids, Losses, measure
+from .sites import Scheme, Site, find_sites
 
 MOVE = "int8"
-_KINDS = {"static": "static Conv", "dynamic": "dynamic MatMul", "table": "embedding table"}
+_KINDS = {
+    Scheme.STATIC: "Conv",
+    Scheme.PRODUCT: "MatMul",
+    Scheme.TABLE: "embedding table",
+    Scheme.STORED: "stored weight",
+}
 
 
 def check(structure: Structure) -> None:
@@ -44,35 +53,65 @@ def check(structure: Structure) -> None:
 class Quantiser:
     def __init__(self, study: Study, net: Net, keep: Sequence[str]) -> None:
         """`net` is float and finished. A layer stays float if a pattern in `keep` matches it or the group it writes."""
-        fitting, groups = study.fitting, study.structure.groups
+        fitting = study.fitting
+        self._float = net
         self._judged = {*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)}
-        self._float, (self._net, self._seen, names) = net, prepare(net, fitting.runner, self._judged)
+        self._net, self._seen, names = prepare(net, fitting.runner, self._judged)
         sites = find_sites(self._net, self._seen, self._judged)
-        self._layers = {site: names[site.nodes[0].outputs[0]] for site in sites if site.weight}
-        named = {*keep, *(layer.name for group in groups if any(map(group.matches, keep)) for layer in group.rows)}
-        self._kept = {site: "for speed" for site in self._layers if is_slower(self._net, site)}
-        for site, name in self._layers.items():
-            if name in named or any(fnmatchcase(name, pattern) for pattern in keep):
-                self._kept[site] = "by --keep"
-        sites = [site for site in sites if site not in self._kept]
+        self._layers = {site.node: names[site.node.outputs[0]] for site in sites if site.weight}
+        self._reasons: dict[Node, str] = {}  # why a layer computes in float at any loss
+        sites = self._allowed(sites, study.structure, keep)
+        # Synthetic inputs say too little of the range of real ones. One row is scaled at little cost.
+        bounded = normalised_values(self._net, self._seen) if fitting.real else set()
+        bounded = {name for name in bounded if prod(self._seen.shape.get(name, ())[:-1]) > 1}
+        sites = self._worthwhile(sites, bounded)
+
         # An inner value that stood in for a missing gradient may have gone with its block.
         terms = {name: term for name, term in fitting.loss.terms.items() if name in self._net.producer}
-        found = measure(replace(fitting, loss=replace(fitting.loss, terms=terms)), self._net, sites)
-        self._ranges, self._chooser = found.ranges, Chooser(self._net, self._seen, sites, found)
+        fitting = replace(fitting, loss=replace(fitting.loss, terms=terms))
+        self._grids, losses = measure(fitting, self._net, sites, bounded) if sites else (Grids(), Losses())
+        known = self._grids.static.keys()
+        sites = [site for site in sites if site.scheme is not Scheme.STATIC or known >= set(site.rounds)]
+        self._chooser = Chooser(self._net, self._seen, sites, self._grids.calibrated, losses)
 
     def predict(self, loss: float) -> float:
         """What `apply` would add to the loss. At infinity, that of quantising everything."""
-        return self._chooser.within(loss)[1]
+        return self._chooser.within(loss).loss
 
     def apply(self, loss: float) -> tuple[Net, list[Action]]:
         """The fastest net that is predicted to add at most `loss`; the float net itself if no layer can be int8."""
         announce("Quantising")
-        sites = self._chooser.within(loss)[0]
-        counts = Counter(_KINDS[site.scheme] for site in sites if site.weight)
-        kinds = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items())
-        actions = [Action(MOVE, f"{counts.total()} of {len(self._layers)} layers", kinds or "all stay float")]
-        if not counts:
+        choice = self._chooser.within(loss)
+        schemes = {site.node: site.scheme for site in choice.sites if site.weight}
+        counts = Counter(schemes.values())
+        kinds = ", ".join(f"{count} {_KINDS[scheme]}{'s' if count > 1 else ''}" for scheme, count in counts.items())
+        actions = [Action(MOVE, f"{len(schemes)} of {len(self._layers)} layers", kinds or "all stay float")]
+        if not schemes:
             return self._float, actions
-        for site in (site for site in self._layers if site not in sites):
-            actions.append(Action(MOVE, self._layers[site], f"kept in float {self._kept.get(site, 'for accuracy')}"))
-        return rewrite(self._net, self._seen, sites, self._ranges, self._judged), actions
+        for node, name in self._layers.items():
+            if node not in schemes:
+                actions.append(Action(MOVE, name, f"kept in float {self._reasons.get(node, 'for accuracy')}"))
+            elif schemes[node] is Scheme.STORED:
+                actions.append(Action(MOVE, name, "kept in float for speed, with its weight stored in 8 bits"))
+        return rewrite(self._net, self._seen, choice, self._grids, self._judged), actions
+
+    def _allowed(self, sites: list[Site], structure: Structure, keep: Sequence[str]) -> list[Site]:
+        """Without the layers that `keep` names, and those whose constants are not all finite."""
+        named = {*keep}
+        for group in structure.groups:
+            if any(map(group.matches, keep)):
+                named.update(layer.name for layer in group.rows)
+        for node, name in self._layers.items():
+            constants = [self._net.array(read) for read in node.reads if self._net.constant(read)]
+            if name in named or any(fnmatchcase(name, pattern) for pattern in keep):
+                self._reasons[node] = "by --keep"
+            elif not all(np.isfinite(constant).all() for constant in constants):
+                self._reasons[node] = "for accuracy"
+        return [site for site in sites if site.node not in self._reasons]
+
+    def _worthwhile(self, sites: list[Site], bounded: set[str]) -> list[Site]:
+        """The sites that make the net fastest. Each other layer may still have its weight stored in 8 bits."""
+        fastest = Chooser(self._net, self._seen, sites, bounded, Losses()).within(np.inf).sites
+        slower = [site for site in sites if site.weight and site not in fastest]
+        self._reasons |= {site.node: "for speed" for site in slower}
+        return fastest + [site.stored() for site in slower if site.scheme is not Scheme.TABLE]

@@ -1,124 +1,191 @@
-"""Has onnxruntime's quantiser rewrite the chosen sites. It sees only their nodes, so the rest stays as it is."""
+"""Writes the chosen sites in int8, with standard ops in the patterns that onnxruntime has integer kernels for."""
 
 import copy
-import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
-from ...arrays import Lazy
-from ...errors import ModelError, one_line
+from ...arrays import Array, Lazy
+from ...graph.builder import Builder
 from ...graph.net import Net, Node
 from ...graph.observed import Observed
+from .choose import Choice
+from .fences import add_fences
+from .nans import Check, plan_checks
 from .prepare import rebuilt
-from .sensitivity import Range
-from .sites import SCHEMES, Site
+from .rounding import TINY, Grid, round_weight, row_grid
+from .sensitivity import Grids
+from .sites import MOVING, Scheme, Site
 
-# onnxruntime removes these, or carries a DequantizeLinear across them.
-_CROSSED = {"Identity", "Dropout", "Pad", "MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
-
-
-def rewrite(
-    net: Net, seen: Observed, sites: Sequence[Site], ranges: Mapping[str, Range], judged: Collection[str]
-) -> Net:
-    net, users, constants = net.copy(), net.users(), dict[str, Lazy]()
-    replaced = {node.key for site in sites for node in site.nodes}
-    protos = [node.proto for node in net.nodes.values() if node.key not in replaced]
-    for scheme in SCHEMES.values():
-        if not (own := {node.key: node for site in sites if site.scheme == scheme for node in site.nodes}):
-            continue
-        nodes = [own[key] for key in sorted(own)]
-        made = [name for node in nodes for name in node.outputs]
-        shown = {*judged, *net.outputs, *(n for n in made if any(user.key not in own for user in users.get(n, ())))}
-        model = _model(net, seen, nodes, [name for name in made if name in shown])
-        graph = _quantised(model, scheme, ranges).graph
-        # The quantiser knows nothing of the names outside.
-        fresh = [t.name for t in graph.initializer] + [n for node in graph.node for n in node.output if n not in made]
-        names = {name: net.fresh_name(name) for name in fresh}
-        constants |= {names[t.name]: net.store.keep(numpy_helper.to_array(t)) for t in graph.initializer}
-        labels = {name: node.proto.name for node in nodes for name in [f"n{node.key}", f"n{node.key}_quant"]}
-        for proto in map(copy.deepcopy, graph.node):
-            proto.input[:], proto.output[:] = ([names.get(n, n) for n in side] for side in (proto.input, proto.output))
-            proto.name = labels.get(proto.name, "")
-            protos.append(proto)
-    return _guarded(rebuilt(net, protos, constants))
+MOST_BIAS = 2**30  # in int32, which leaves as much again for the sum of the products
 
 
-def _model(net: Net, seen: Observed, nodes: Sequence[Node], outputs: Sequence[str]) -> onnx.ModelProto:
-    """Some nodes as a model, which declares every type: the quantiser skips a value whose type it does not know."""
+def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Collection[str]) -> Net:
+    """The int8 form of a prepared net. The values that remain keep their names, and stay float."""
+    sites = {site.node.key: site for site in choice.sites}
+    replaced = {node.key for site in choice.sites for node in site.nodes}
+    static = {node.key for site in choice.sites if site.scheme is Scheme.STATIC for node in site.nodes}
+    calibrated = {
+        key for key, site in sites.items() if site.scheme is Scheme.PRODUCT and site.rounds[0] in choice.calibrated
+    }
+    checks = plan_checks(net, seen, static, calibrated, judged)
 
-    def declared(name: str) -> onnx.ValueInfoProto:
-        kind = helper.np_dtype_to_tensor_dtype(seen.dtype[name]) if name in seen.dtype else TensorProto.FLOAT
-        return helper.make_tensor_value_info(name, kind, None)
+    writer = _Writer(net.copy(), grids)
+    for node in net.ordered():
+        if node.key in sites:
+            writer.write(sites[node.key], node.key in calibrated)
+        elif node.key not in replaced:
+            writer.b.nodes.append(node.proto)
+    writer.restore_nans(checks)
+    result = writer.finished()
+    add_fences(result, seen, writer.convs)
+    return result
 
-    model = onnx.ModelProto(ir_version=net.shell.ir_version, opset_import=[helper.make_opsetid("", net.opset)])
-    graph, made = model.graph, dict.fromkeys(name for node in nodes for name in node.outputs)
-    for node in nodes:
-        graph.node.append(helper.make_node(node.op, node.reads if node.op == "Conv" else node.inputs, node.outputs))
-        graph.node[-1].name = f"n{node.key}"
-        graph.node[-1].attribute.extend(node.proto.attribute)
-    for name in dict.fromkeys(name for node in nodes for name in node.reads if name not in made):
-        if net.constant(name):
-            graph.initializer.append(numpy_helper.from_array(net.array(name), name))
+
+class _Writer:
+    """Takes sites in topological order. The builder writes a node once, so readers of a value share its rounding."""
+
+    def __init__(self, net: Net, grids: Grids) -> None:
+        self.b = Builder(net.opset, net.fresh_stem("int8"))
+        self.convs: set[str] = set()  # the outputs of the int8 Convs
+        self._net = net
+        self._grids = grids
+        self._weights: dict[str, Lazy] = {}
+        self._rounded: dict[object, str] = {}  # so that a shared weight stays shared
+        self._integers: dict[str, tuple[str, Grid]] = {}  # the uint8 form of each static site's output
+
+    def write(self, site: Site, calibrated: bool) -> None:
+        if site.scheme is Scheme.STATIC:
+            self._static(site)
+        elif site.scheme is Scheme.PRODUCT:
+            self._product(site, calibrated)
+        elif site.scheme is Scheme.TABLE:
+            self._table(site)
         else:
-            graph.input.append(declared(name))
-    graph.output.extend(map(declared, outputs))
-    graph.value_info.extend(declared(name) for name in made if name not in outputs)
-    helper.set_model_props(model, {"onnx.infer": "onnxruntime.quant"})  # spares a round trip through a file
-    return model
+            self._stored(site)
+
+    def restore_nans(self, checks: dict[str, list[Check]]) -> None:
+        """Add to each value 0, or NaN where one of its checks is."""
+        b = self.b
+        finite = {name: self._net.fresh_name(f"{name}_finite") for name in checks}
+        for at, proto in enumerate(b.nodes):
+            if not checks.keys().isdisjoint(proto.output):
+                b.nodes[at] = copy.deepcopy(proto)
+                b.nodes[at].output[:] = [finite.get(name, name) for name in proto.output]
+        for name, found in checks.items():
+            sums = [b.ReduceSum(check.value, axes=list(check.axes)) for check in found]
+            total = sums[0] if len(sums) == 1 else b.Sum(*sums)
+            b.Add(finite[name], b.Sub(total, total), outputs=[name])
+
+    def finished(self) -> Net:
+        constants = {name: Lazy.of(value) for name, value in self.b.constants.items()}
+        return rebuilt(self._net, self.b.nodes, constants | self._weights)
+
+    def _static(self, site: Site) -> None:
+        """DequantizeLinear, the float op and QuantizeLinear, which onnxruntime fuses."""
+        b = self.b
+        node = site.node
+        inputs = list(node.inputs)
+        grids = []
+        for at, name in enumerate(node.inputs):
+            if name in site.rounds:
+                whole, grid = self._integer(name)
+                inputs[at] = b.DequantizeLinear(whole, *_operands(grid))
+                grids.append(grid)
+        results = [self._net.fresh_name(f"{name}_unrounded") for name in node.outputs]
+        if site.weight:
+            inputs[1:] = self._conv_constants(site, grids[0])
+            self.convs.update(results)
+        self._copy(node, inputs, results)
+        for result, name in zip(results, site.nodes[-1].outputs):
+            grid = grids[0] if node.op in MOVING else self._grids.static[name]
+            whole = b.QuantizeLinear(result, *_operands(grid))
+            b.DequantizeLinear(whole, *_operands(grid), outputs=[name])
+            self._integers[name] = whole, grid
+
+    def _integer(self, name: str) -> tuple[str, Grid]:
+        """The uint8 form of a static site's input, and its grid."""
+        if name in self._integers:
+            return self._integers[name]
+        grid = self._grids.static[name]
+        return self.b.QuantizeLinear(name, *_operands(grid)), grid
+
+    def _conv_constants(self, site: Site, grid: Grid) -> list[str]:
+        """The dequantised weight, and bias if any, of a Conv whose input lies on `grid`.
+
+        The kernel adds the bias in steps of the input's times the weight's. A channel with almost no weights takes
+        coarser steps, so that its bias fits.
+        """
+        b = self.b
+        bias = self._net.array(site.node.inputs[2]).astype(float) if site.node.input(2) else np.zeros(1)
+        whole, steps = self._weight(site, least=np.abs(bias) / (grid.step * MOST_BIAS))
+        steps = steps.ravel()
+        names = [b.DequantizeLinear(whole, steps, np.zeros(len(steps), np.int8), axis=0)]
+        if site.node.input(2):
+            bias_steps = np.float32(grid.step) * steps
+            names.append(b.DequantizeLinear(np.rint(bias / bias_steps).astype(np.int32), bias_steps, axis=0))
+        return names
+
+    def _product(self, site: Site, calibrated: bool) -> None:
+        """MatMulInteger, Cast and Mul, which onnxruntime fuses, with the Add of a bias that follows directly."""
+        b = self.b
+        x = site.node.inputs[0]
+        y = site.node.outputs[0]
+        if calibrated:
+            grid = self._grids.calibrated[x]
+        else:
+            grid = row_grid(self._grids.row_zeros[x])
+            scale = self._row_scale(x, grid.zero)
+            x = b.Mul(x, b.Reciprocal(scale))
+        step, zero = _operands(grid)
+        weight, steps = self._weight(site)
+        sums = b.MatMulInteger(b.QuantizeLinear(x, step, zero), weight, zero, name=site.node.proto.name)
+        # The fusion needs a Mul of the two steps. A DequantizeLinear keeps that from being folded into one constant.
+        unit = b.Mul(b.DequantizeLinear(np.uint8(1), step), steps.ravel())
+        product = b.Mul(b.Cast(sums, to=TensorProto.FLOAT), unit, outputs=[y] if calibrated else [])
+        if not calibrated:
+            # ReduceMax may overlook a NaN. A sum does not, and less itself it is 0 in every other row.
+            total = b.ReduceSum(site.node.inputs[0], axes=[-1])
+            b.Mul(product, b.Add(scale, b.Sub(total, total)), outputs=[y])
+
+    def _row_scale(self, x: str, zero: int) -> str:
+        """The least number that each row can be divided by, so that it fits the `row_grid` of this zero point."""
+        b = self.b
+        bounds = [b.ReduceMax(x, axes=[-1]), TINY]
+        if zero:
+            bounds.append(b.Mul(b.ReduceMin(x, axes=[-1]), 1 - 255 / zero))
+        return b.Max(*bounds)
+
+    def _table(self, site: Site) -> None:
+        table, step = self._weight(site)
+        rows = self._net.fresh_name(f"{site.node.outputs[0]}_int8")
+        self._copy(site.node, [table, site.node.inputs[1]], [rows])
+        self.b.DequantizeLinear(rows, step.reshape(()), np.int8(0), outputs=site.node.outputs)
+
+    def _stored(self, site: Site) -> None:
+        """onnxruntime computes a Cast and a Mul of constants once, on loading, and a DequantizeLinear in every run."""
+        whole, steps = self._weight(site)
+        inputs = list(site.node.inputs)
+        inputs[1] = self.b.Mul(self.b.Cast(whole, to=TensorProto.FLOAT), steps)
+        self._copy(site.node, inputs, site.node.outputs)
+
+    def _weight(self, site: Site, least: Array | float = 0.0) -> tuple[str, Array]:
+        """The name of a site's weight in int8, and its steps."""
+        whole, steps = round_weight(self._net.array(site.weight), site.channel_axis, site.levels, least)
+        key = (site.weight, steps.shape, steps.tobytes())
+        if key not in self._rounded:
+            self._rounded[key] = self._net.fresh_name(f"{site.weight}_int8")
+            self._weights[self._rounded[key]] = self._net.store.keep(whole)
+        return self._rounded[key], steps
+
+    def _copy(self, node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        proto = copy.deepcopy(node.proto)
+        proto.input[:] = inputs
+        proto.output[:] = outputs
+        self.b.nodes.append(proto)
 
 
-def _quantised(model: onnx.ModelProto, scheme: str, ranges: Mapping[str, Range]) -> onnx.ModelProto:
-    """What `quantize_static` and `quantize_dynamic` do once they have their ranges."""
-    from onnxruntime.quantization import QDQQuantizer, QuantizationMode, QuantType, calibrate, onnx_quantizer
-
-    ops = sorted({node.op_type for node in model.graph.node})
-    shared = {"nodes_to_quantize": [], "nodes_to_exclude": [], "op_types_to_quantize": ops, "per_channel": True}
-    shared |= {"reduce_range": scheme != "table", "weight_qType": QuantType.QInt8, "activation_qType": QuantType.QUInt8}
-    try:
-        with _silenced():
-            if scheme != "static":
-                mode, extra = QuantizationMode.IntegerOps, {"MatMulConstBOnly": True}
-                return onnx_quantizer.ONNXQuantizer(
-                    model, mode=mode, static=False, tensors_range=None, extra_options=extra, **shared
-                ).quantize_model()
-            clamped = {n.input[0]: ranges[n.output[0]] for n in model.graph.node if n.op_type in ("Relu", "Clip")}
-            ends = {name: (np.float32(low), np.float32(high)) for name, (low, high) in {**ranges, **clamped}.items()}
-            data = calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ends)
-            extra = {"ForceQuantizeNoInputCheck": True}
-            return QDQQuantizer(model, tensors_range=data, extra_options=extra, **shared).quantize_model()
-    except Exception as error:  # it raises all kinds
-        raise ModelError(f"onnxruntime cannot quantise the model: {one_line(error)}") from error
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """The quantiser writes to the root logger, which would also give itself a handler if it had none."""
-    root, handler = logging.getLogger(), logging.NullHandler()
-
-    def is_foreign(record: logging.LogRecord) -> bool:
-        return "onnxruntime" not in record.pathname
-
-    root.addHandler(handler)
-    root.addFilter(is_foreign)
-    try:
-        yield
-    finally:
-        root.removeFilter(is_foreign)
-        root.removeHandler(handler)
-
-
-def _guarded(net: Net) -> Net:
-    """On loading, onnxruntime rounds the weight of a float Conv between a DequantizeLinear and a QuantizeLinear, with
-    one scale for all channels. A Sum of its input alone keeps it float."""
-    for node in list(net.nodes.values()):
-        if node.op in ("Conv", "ConvTranspose", "Gemm") and net.held(node.inputs[1]):
-            source = net.source(node.inputs[0])
-            while source and source.op in _CROSSED:
-                source = net.source(source.inputs[0])
-            if source and source.op == "DequantizeLinear":
-                net.rewire(node.key, 0, net.add_node("Sum", node.inputs[:1], node.inputs[0]))
-    return net
+def _operands(grid: Grid) -> tuple[np.float32, np.uint8]:
+    """The scale and zero point of a QuantizeLinear or DequantizeLinear."""
+    return np.float32(grid.step), np.uint8(grid.zero)

@@ -1,127 +1,184 @@
-"""Calibrates the ranges, and predicts the loss of each rounding from its first-order effect on the outputs."""
+"""Calibrates the grids, and predicts the loss of each rounding from its first-order effect on the outputs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import helper
 
-from ...arrays import Array
+from ...arrays import Array, Lazy
 from ...graph.net import Net
 from ...methods.solve import finite
 from ...progress import track
 from ...recovery.loss import Fitting
 from ...runtime.gradient import Backward
+from ...runtime.samples import Batch
 from ...runtime.stages import Stages
-from .sites import Site
+from .rounding import Grid, round_weight, row_error
+from .sites import Scheme, Site
 
-LEVELS = (
-    64  # of a weight, on each side of zero: CPUs without VNNI add two products in 16 bits, where 127 would saturate
-)
 SAMPLES = 64, 512  # the least, if there are so many, and the most
 WORK = 5e10  # buys more than the least
-CLIPS = 1.0, 0.7, 0.5, 0.35  # the shares of a value's largest magnitude that its range may end at
+CLIPS = 1.0, 0.7, 0.5, 0.35  # the shares of a static value's largest magnitude that its grid may end at
+HEADROOM = 1.25  # of a MatMul's calibrated grid, beyond the values seen
+LEAST_ZERO = 32  # levels on each side of zero, for rows that may have either sign
 
-Range = tuple[float, float]
-Rounding = tuple[str, str]  # a scheme and a value
+Rounding = tuple[Scheme, str]  # of a value
 
 
 @dataclass
-class Sensitivity:
-    ranges: dict[str, Range] = field(default_factory=dict)  # of the static values
-    values: dict[Rounding, float] = field(default_factory=dict)  # the loss of each, which its sites share
-    weights: dict[Site, float] = field(default_factory=dict)
+class Grids:
+    static: dict[str, Grid] = field(default_factory=dict)
+    calibrated: dict[str, Grid] = field(default_factory=dict)  # of the bounded inputs of MatMuls
+    row_zeros: dict[str, int] = field(default_factory=dict)  # of all inputs of MatMuls, with a scale for each row
 
 
-def measure(fitting: Fitting, net: Net, sites: Sequence[Site]) -> Sensitivity:
-    runner, loss, rng = fitting.runner, fitting.loss, fitting.rng("int8")
+@dataclass
+class Losses:
+    """Of one sample. What has not been measured is 0."""
+
+    weights: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
+    values: dict[Rounding, float] = field(default_factory=lambda: defaultdict(float))  # a value's sites share its loss
+    calibrated: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+@dataclass
+class _Extent:
+    """The finite entries of a value, over all batches."""
+
+    low: float = 0.0
+    high: float = 0.0
+    below: float = 0.0  # the sum over rows of the share of their span that lies below zero
+    rows: int = 0
+
+    def widen(self, x: Array, by_rows: bool) -> None:
+        axis = -1 if by_rows else None
+        lows = x.min(axis, initial=0)
+        highs = x.max(axis, initial=0)
+        if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
+            self.widen(np.where(np.isfinite(x), x, 0), by_rows)
+            return
+        self.low = float(np.min(lows, initial=self.low))
+        self.high = float(np.max(highs, initial=self.high))
+        varied = highs > lows
+        self.below += float(np.sum(-lows[varied] / (highs - lows)[varied]))
+        self.rows += int(varied.sum())
+
+    def grid(self, share: float) -> Grid:
+        """Cut at a share of the largest magnitude."""
+        bound = share * max(-self.low, self.high)
+        return Grid.spanning(max(self.low, -bound), min(self.high, bound))
+
+    def row_zero(self) -> int:
+        below = self.below / self.rows if self.rows else 0.5
+        return int(np.clip(round(255 * below), LEAST_ZERO, 255 - LEAST_ZERO))
+
+
+def measure(fitting: Fitting, net: Net, sites: Sequence[Site], bounded: Collection[str]) -> tuple[Grids, Losses]:
+    """A forward pass finds the grids, and a backward pass the losses.
+
+    A value that was empty or zero on every sample gets no calibrated grid, since nothing is known of its size.
+    """
+    runner = fitting.runner
     samples = fitting.samples[: int(np.clip(WORK / runner.cost, *SAMPLES))]
     batches = runner.batches(samples, max(1, runner.backward_size // 2))
-    static = list(dict.fromkeys(name for site in sites if site.scheme == "static" for name in site.rounds))
-    judged, ends, seeds = [*loss.terms, *(part.name for part in loss.task.parts)], dict.fromkeys(static, (0.0, 0.0)), []
-    found = Stages(runner.engine, net, batches, judged + static).fetch(judged + static)
-    for _, values in zip(track("Calibrating int8", batches), found):
-        seeds.append({name: net.store.keep(seed) for name, seed in loss.directions(values, rng).items()})
-        ends = {name: _range(values[name], *ends[name]) for name in static}
-    options = {name: [_clipped(*ends[name], share) for share in CLIPS] for name in static}
+    extents, seeds = _calibrate(fitting, net, sites, batches)
+    grids = Grids()
+    options: dict[str, list[Grid]] = {}
+    for (scheme, name), extent in extents.items():
+        if scheme is Scheme.PRODUCT:
+            source = net.source(name)
+            grids.row_zeros[name] = 0 if source and source.op == "Relu" else extent.row_zero()
+            if extent.rows and name in bounded:
+                grids.calibrated[name] = Grid.spanning(HEADROOM * extent.low, HEADROOM * extent.high)
+        elif extent.rows:
+            options[name] = [extent.grid(share) for share in CLIPS]
 
-    probe, dynamic, changes = _probed(net, sites)
-    outputs = [site.nodes[0].outputs[0] for site in changes]
-    rounded = [*static, *dynamic.values()]
-    backward = Backward(
-        runner.engine, probe, list(loss.terms), {*rounded, *outputs}, values=[*rounded, *changes.values()]
-    )
-    sums: dict[object, Array] = defaultdict(lambda: np.zeros(1))
+    probe, copies, changes = _probed(net, sites)
+    rounded = [*options, *copies.values()]
+    roots = {*rounded, *(site.node.outputs[0] for site in changes)}
+    backward = Backward(runner.engine, probe, list(fitting.loss.terms), roots, values=[*rounded, *changes.values()])
+    losses = Losses()
+    option_losses = {name: np.zeros(len(CLIPS)) for name in options}
     for batch, seed in zip(track("Measuring sensitivity", batches), seeds):
         g, values = backward.run(batch.read() | {name: x.read() for name, x in seed.items()})
-        for name in g.keys() & static:
-            effects = [_effect(g[name], _error(values[name], *ends), batch.size, 1) for ends in options[name]]
-            sums["static", name] = sums["static", name] + effects
-        for name, own in dynamic.items():
-            if own in g:
-                sums["dynamic", name] += _effect(g[own], _error(values[own], *_range(values[own])), batch.size, -1)
-        for (site, change), name in zip(changes.items(), outputs):
-            if name in g:
-                sums[site] += _effect(g[name], values[change], batch.size, 1 if site.scheme == "static" else -1)
-    roundings = [(site.scheme, name) for site in sites for name in site.rounds]
-    return Sensitivity(
-        {name: options[name][sums["static", name].argmin()] for name in static},
-        {rounding: float(sums[rounding].min()) / len(samples) for rounding in roundings},
-        {site: float(sums[site][0]) / len(samples) for site in sites},
-    )
+        for name in g.keys() & options.keys():
+            effects = [_effect(g[name], grid.error(values[name]), batch.size, 1) for grid in options[name]]
+            option_losses[name] += np.array(effects) / len(samples)
+        for name, own in copies.items():
+            if own not in g:
+                continue
+            error = row_error(values[own], grids.row_zeros[name])
+            losses.values[Scheme.PRODUCT, name] += _effect(g[own], error, batch.size, -1) / len(samples)
+            if name in grids.calibrated:
+                error = grids.calibrated[name].error(values[own])
+                losses.calibrated[name] += _effect(g[own], error, batch.size, -1) / len(samples)
+        for site, change in changes.items():
+            if site.node.outputs[0] in g:
+                axis = 1 if site.node.op == "Conv" else -1
+                effect = _effect(g[site.node.outputs[0]], values[change], batch.size, axis)
+                losses.weights[site] += effect / len(samples)
+    for name, found in option_losses.items():
+        grids.static[name] = options[name][found.argmin()]
+        losses.values[Scheme.STATIC, name] = float(found.min())
+    return grids, losses
+
+
+def _calibrate(
+    fitting: Fitting, net: Net, sites: Sequence[Site], batches: Sequence[Batch]
+) -> tuple[dict[Rounding, _Extent], list[dict[str, Lazy]]]:
+    """The extent of each rounded value, and for each batch the seeds of a backward pass."""
+    loss = fitting.loss
+    rng = fitting.rng("int8")
+    extents = {(site.scheme, name): _Extent() for site in sites for name in site.rounds}
+    names = [*loss.terms, *(part.name for part in loss.task.parts), *(name for _, name in extents)]
+    found = Stages(fitting.runner.engine, net, batches, names).fetch(names)
+    seeds = []
+    for _, values in zip(track("Calibrating int8", batches), found):
+        seeds.append({name: net.store.keep(seed) for name, seed in loss.directions(values, rng).items()})
+        for (scheme, name), extent in extents.items():
+            extent.widen(values[name], by_rows=scheme is Scheme.PRODUCT)
+    return extents, seeds
 
 
 def _probed(net: Net, sites: Sequence[Site]) -> tuple[Net, dict[str, str], dict[Site, str]]:
     """A net in which the MatMuls read their own copy of each value, since a skip around them is not rounded; the
     names of those copies; and the values that hold what rounding a site's weight adds to its output."""
-    net, copies, changes = net.copy(), dict[str, str](), {}
-    for site in (site for site in sites if site.weight):
-        node, weight = site.nodes[0], net.array(site.weight)
-        if site.scheme == "table":
-            error = _error(weight, -(top := float(np.abs(weight).max())), top)
-        else:
-            step = (
-                np.abs(weight).max(0 if node.op == "MatMul" else tuple(range(1, weight.ndim)), keepdims=True) / LEVELS
-            )
-            error = np.rint(weight / np.maximum(step, 1e-30)) * step - weight
-        name, changes[site] = (net.fresh_name(f"{node.outputs[0]}_{what}") for what in ("error", "change"))
-        net.stored[name] = net.store.keep(error)
-        inputs = [name, node.inputs[1]] if site.scheme == "table" else [node.inputs[0], name]
+    net = net.copy()
+    copies: dict[str, str] = {}
+    changes: dict[Site, str] = {}
+    for site in sites:
+        if not site.weight:
+            continue
+        node = site.node
+        weight = net.array(site.weight)
+        whole, steps = round_weight(weight, site.channel_axis, site.levels)
+        error = net.fresh_name(f"{node.outputs[0]}_error")
+        net.stored[error] = net.store.keep(whole * steps - weight)
+        changes[site] = net.fresh_name(f"{node.outputs[0]}_change")
+        inputs = [error, node.inputs[1]] if site.scheme is Scheme.TABLE else [node.inputs[0], error]
         net.absorb([helper.make_node(node.op, inputs, [changes[site]], **node.attrs)], {})
-        if site.scheme == "dynamic":
+        if site.scheme is Scheme.PRODUCT:
             if node.inputs[0] not in copies:
                 copies[node.inputs[0]] = net.add_node("Identity", node.inputs[:1], node.inputs[0])
             net.rewire(node.key, 0, copies[node.inputs[0]])
     return net, copies, changes
 
 
-def _range(x: Array, low: float = 0.0, high: float = 0.0) -> Range:
-    """Widened to hold the finite entries of `x`."""
-    ends = float(x.min(initial=low)), float(x.max(initial=high))
-    return ends if np.isfinite(ends).all() else _range(x[np.isfinite(x)], low, high)
-
-
-def _clipped(low: float, high: float, share: float) -> Range:
-    bound = share * max(-low, high)
-    return max(low, -bound), min(high, bound)
-
-
-def _error(x: Array, low: float, high: float) -> Array:
-    """What a QuantizeLinear to uint8 and its DequantizeLinear add to `x`."""
-    step = max((high - low) / 255, 1e-30)
-    zero, error = round(-low / step), np.asarray(x * np.float32(1 / step))
-    np.clip(np.rint(error, out=error), -zero, 255 - zero, out=error)
-    error *= np.float32(step)
-    error -= x
-    return error
-
-
 def _effect(g: Array, error: Array, samples: int, axis: int) -> float:
-    """`Σ (g·error)²` over samples and channels. The errors within a channel may agree; those of two are unrelated."""
+    """`Σ (g·error)²` over samples and channels. The errors within a channel may agree; those of two are unrelated.
+
+    The channels lie along `axis`, which is 1 or -1. Rows that do not divide among the samples count as one sample's.
+    """
     if not g.size:
         return 0.0
     channels = g.shape[axis]
-    rows = samples if g.size // channels % samples == 0 else 1
-    shape, sum_ = ((rows, channels, -1), "nci,nci->nc") if axis == 1 else ((rows, -1, channels), "nic,nic->nc")
-    return float(np.square(finite(np.einsum(sum_, g.reshape(shape), error.reshape(shape))), dtype=float).sum())
+    if axis == 1:
+        shape = (len(g), channels, -1)
+        sums = np.einsum("nci,nci->nc", g.reshape(shape), error.reshape(shape))
+        sums = sums.reshape(samples if len(g) % samples == 0 else 1, -1, channels).sum(1)
+    else:
+        shape = (samples if g.size // channels % samples == 0 else 1, -1, channels)
+        sums = np.einsum("nic,nic->nc", g.reshape(shape), error.reshape(shape))
+    return float(np.square(finite(sums), dtype=float).sum())

@@ -2,72 +2,94 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from math import prod
-
-import numpy as np
+from enum import Enum
 
 from ...graph.net import Net, Node
 from ...graph.observed import Observed
-from .prepare import has_weight
+from .nans import keeps_samples
+from .prepare import has_weight, weight_name
+from .rounding import KERNEL_LEVELS, STORED_LEVELS
 
-SCHEMES = {"Conv": "static", "MatMul": "dynamic", "Gather": "table"}
 # Ops with an integer kernel, which can spare the conversions between two Convs.
 _COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "GlobalAveragePool"}
-_MOVING = {"MaxPool", "AveragePool", "Resize", "Split", "Slice"}  # their outputs take the range of their first input
-THIN = 128  # input × output channels
+MOVING = {"MaxPool", "Split", "Slice"}  # their outputs take the grid of their first input
+# These stay float between Convs. Their integer kernels take longer than the float ones with both conversions, and
+# some of their attributes are refused or misread there: see fences.py.
+_BRIDGING = {"AveragePool", "Resize"}
+
+
+class Scheme(Enum):
+    STATIC = "static"  # inputs and outputs lie on calibrated grids: a Conv, or an op between Convs
+    PRODUCT = "product"  # a MatMul, whose input is rounded and whose output is float
+    TABLE = "table"  # a Gather from a table that is stored in 8 bits
+    STORED = "stored"  # a Conv or MatMul that computes in float, from a weight that is stored in 8 bits
+
+
+_SCHEMES = {"Conv": Scheme.STATIC, "MatMul": Scheme.PRODUCT, "Gather": Scheme.TABLE}
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    nodes: tuple[Node, ...]  # a node, and any Relu or Clip after it that the range of its output stands in for
-    scheme: str
-    rounds: tuple[str, ...]  # the computed values that it takes or gives in 8 bits
+    nodes: tuple[Node, ...]  # a node, and any Relu or Clip after it that the grid of its output stands in for
+    scheme: Scheme
+    rounds: tuple[str, ...] = ()  # the computed values that it takes or gives in 8 bits
     weight: str = ""
-    work: float = 0.0  # multiply-accumulates of one sample, and weights to read
+
+    @property
+    def node(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def channel_axis(self) -> int | None:
+        """The axis of the weight along which each channel has a step of its own. A table has one step."""
+        return {"Conv": 0, "MatMul": 1}.get(self.node.op)
+
+    @property
+    def levels(self) -> int:
+        return KERNEL_LEVELS if self.rounds else STORED_LEVELS
+
+    def stored(self) -> "Site":
+        """The same layer, computing in float."""
+        return Site((self.node,), Scheme.STORED, weight=self.weight)
 
 
 def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
-    users, fixed = net.users(), {*judged, *net.outputs}
+    """All layers, and then the ops between Convs. The `judged` values stay in the net."""
+    users = net.users()
+    fixed = {*judged, *net.outputs}
 
-    def static(node: Node, inputs: tuple[str, ...], weight: str = "", work: float = 0) -> Site:
-        after = users.get(y := node.outputs[0], ())
-        joined = node.op not in _MOVING and y not in fixed and len(after) == 1 and _clamps(net, after[0])
-        nodes = (node, *after) if joined else (node,)
-        return Site(nodes, "static", tuple(dict.fromkeys(inputs + nodes[-1].outputs)), weight, work)
+    def static(node: Node, inputs: tuple[str, ...], weight: str = "") -> Site:
+        nodes: tuple[Node, ...] = (node,)
+        after = users.get(node.outputs[0], [])
+        if node.op not in MOVING and node.outputs[0] not in fixed and len(after) == 1 and _clamps(net, after[0]):
+            nodes = (node, after[0])
+        return Site(nodes, Scheme.STATIC, tuple(dict.fromkeys(inputs + nodes[-1].outputs)), weight)
 
     sites = []
-    for node in (node for node in net.nodes.values() if has_weight(net, node)):
-        weight = node.inputs[node.op != "Gather"]
-        shape = (net.stored.get(weight) or net.derived[weight]).shape
-        if node.op == "Gather":
-            sites.append(Site((node,), "table", (), weight, prod(shape)))
-        elif node.op == "MatMul":
-            work = prod(seen.shape[node.inputs[0]]) * shape[1] + prod(shape)
-            sites.append(Site((node,), "dynamic", node.inputs[:1], weight, work))
+    for node in net.nodes.values():
+        if not has_weight(net, node):
+            continue
+        if node.op == "Conv":
+            sites.append(static(node, node.inputs[:1], weight_name(node)))
         else:
-            work = prod(seen.shape[node.outputs[0]]) * prod(shape[1:]) + prod(shape)
-            sites.append(static(node, node.inputs[:1], weight, work))
-    near = {name for site in sites if site.scheme == "static" for name in site.rounds}
-    for node in (node for node in net.nodes.values() if not node.domain and node.op in _COMPUTING | _MOVING):
-        inputs = node.inputs[:1] if node.op in _MOVING else node.inputs
-        floats = all(seen.dtype.get(name) == np.float32 for name in node.outputs)
-        if floats and near.issuperset(inputs) and node.attrs.get("mode", "nearest") == "nearest":
+            rounds = node.inputs[:1] if node.op == "MatMul" else ()
+            sites.append(Site((node,), _SCHEMES[node.op], rounds, weight_name(node)))
+
+    near = {name for site in sites if site.scheme is Scheme.STATIC for name in site.rounds}
+    for node in net.nodes.values():
+        inputs = node.inputs if node.op in _COMPUTING else node.inputs[:1]
+        if node.domain or not near.issuperset(inputs):
+            continue
+        if node.op in _BRIDGING:
+            near.update(node.outputs)
+        elif node.op in _COMPUTING | MOVING and keeps_samples(net, seen, node):
             sites.append(static(node, inputs))
             near.update(sites[-1].rounds)
     return sites
 
 
-def is_slower(net: Net, site: Site) -> bool:
-    """Where a Conv's input channels are no multiple of 4, onnxruntime copies them pixel by pixel, which a thin one
-    does not win back. The first Conv on an image often is such."""
-    if (node := site.nodes[0]).op != "Conv" or node.attrs.get("group", 1) > 1:
-        return False
-    units, inputs, *taps = net.array(site.weight).shape
-    return inputs % 4 > 0 and prod(taps) > 1 and units * inputs < THIN
-
-
 def _clamps(net: Net, node: Node) -> bool:
-    """Whether a node only clips to fixed bounds around zero, which every range of 8 bits includes."""
+    """Whether a node only clips to fixed bounds around zero, which every grid includes."""
     if node.domain or node.op not in ("Relu", "Clip"):
         return False
     bounds = [(node.input(1), -1), (node.input(2), 1)]

@@ -1,0 +1,42 @@
+"""Finds the values that a normalisation keeps in range, however large or long the model's input is."""
+
+from ...graph.net import Net, Node
+from ...graph.observed import Observed
+from .nans import is_mild
+from .prepare import has_weight
+
+_NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
+_NORMS |= {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
+_MOVES = {"Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Gather"}
+
+
+def normalised_values(net: Net, seen: Observed) -> set[str]:
+    """The outputs of layer and RMS norms, and what layers, activations and attention compute from those alone."""
+    bounded: set[str] = set()
+    shares: set[str] = set()  # outputs of a Softmax: a product with them is an average
+    for node in net.ordered():
+        inputs = [name for name in node.reads if seen.is_float(name) and not net.constant(name)]
+        moves = not node.domain and node.op in _MOVES
+        averages = node.op == "MatMul" and node.inputs[0] in shares and node.inputs[1] in bounded
+        if averages or node.op in _NORMS or _divides_by_deviation(net, seen, node):
+            bounded.add(node.outputs[0])
+        elif node.op == "Softmax" or (inputs and (moves or node.op in ("Cast", "Where")) and shares.issuperset(inputs)):
+            shares.update(node.outputs)
+        elif inputs and bounded.issuperset(inputs) and (moves or is_mild(net, node) or has_weight(net, node)):
+            bounded.update(node.outputs)
+    return bounded
+
+
+def _divides_by_deviation(net: Net, seen: Observed, node: Node) -> bool:
+    """Whether a node ends a norm that is written out: it divides rows by the root of a mean over each of them."""
+    if node.op != "Div" or net.constant(node.inputs[0]):
+        return False
+    source = net.source(node.inputs[1])
+    if source is None or source.op != "Sqrt":
+        return False
+    source = net.source(source.inputs[0])
+    if source and source.op == "Add":
+        source = net.source(source.inputs[0])  # epsilon
+    if source is None or source.op != "ReduceMean":
+        return False
+    return seen.shape[source.outputs[0]] == (*seen.shape[node.outputs[0]][:-1], 1)

@@ -1,0 +1,125 @@
+"""Keeps a NaN from vanishing where a value is rounded to a calibrated grid, which has no place for one.
+
+Such a value is summed before it is rounded: over each sample for a Conv, and over each row for a MatMul. The sum less
+itself is 0 or NaN, and is added to the result. That is put off while ops keep samples or rows apart and make no NaN of
+their own, so a whole int8 network needs one sum at its input and one Add after its last pooling.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...graph.net import Net, Node
+from ...graph.observed import Observed
+from .prepare import has_weight
+
+# Elementwise ops that give finite values for finite ones, and raise them to no high power.
+_MILD = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs", "Clip", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Softplus"}
+_MILD |= {"Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Tanh", "Erf", "Gelu"}
+_MILD_CONTRIB = {"Gelu", "BiasGelu", "FastGelu", "QuickGelu"}
+_SPATIAL = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"}
+
+
+@dataclass(frozen=True, order=True)
+class Check:
+    """A sum that is NaN where a sample or row of a value holds one. It keeps the value's rank."""
+
+    value: str
+    axes: tuple[int, ...]  # those that are summed
+
+
+def is_mild(net: Net, node: Node) -> bool:
+    """Whether a node is elementwise, and gives finite values of moderate size for such inputs."""
+    if node.domain:
+        return node.domain == "com.microsoft" and node.op in _MILD_CONTRIB
+    if node.op == "Div":
+        return net.constant(node.inputs[1]) is not None and bool(net.array(node.inputs[1]).all())
+    return node.op in _MILD
+
+
+def keeps_rows(net: Net, seen: Observed, node: Node) -> bool:
+    """Whether a node makes no NaN, and computes each row along the last axis from the same row of its inputs."""
+    if not _keeps_rank(net, seen, node):
+        return False
+    return is_mild(net, node) or (node.op == "MatMul" and has_weight(net, node))
+
+
+def keeps_samples(net: Net, seen: Observed, node: Node) -> bool:
+    """Whether a node makes no NaN, and computes each item along the first axis from the same item of its inputs."""
+    if keeps_rows(net, seen, node):
+        return True
+    if node.domain or not _keeps_rank(net, seen, node):
+        return False
+    shape = seen.shape[node.outputs[0]]
+    if node.op in ("Concat", "Split"):
+        return node.attrs.get("axis", 0) % len(shape) != 0
+    if node.op in ("Slice", "ReduceMean"):
+        axes = node.attrs.get("axes") or seen.values(node.input(3 if node.op == "Slice" else 1)) or [0]
+        return all(axis % len(shape) for axis in axes)
+    if node.op in ("Resize", "Pad"):
+        return shape[0] == seen.shape[node.inputs[0]][0] > 0 and (node.op == "Pad" or not node.input(1))
+    return node.op in _SPATIAL
+
+
+def _computed(net: Net, seen: Observed, node: Node) -> list[str]:
+    """The float inputs that are no constants."""
+    return [name for name in node.reads if seen.is_float(name) and not net.constant(name)]
+
+
+def _keeps_rank(net: Net, seen: Observed, node: Node) -> bool:
+    if not all(seen.dtype.get(name) == np.float32 for name in node.outputs):
+        return False
+    rank = seen.rank(node.outputs[0])
+    return rank > 0 and all(seen.rank(name) == rank for name in _computed(net, seen, node))
+
+
+def plan_checks(
+    net: Net, seen: Observed, static: Collection[int], calibrated: Collection[int], judged: Collection[str]
+) -> dict[str, list[Check]]:
+    """The values at which NaN is put back, each with the checks to add to it.
+
+    `static` holds the keys of the nodes that take and give 8 bits, and `calibrated` those of the MatMuls whose input
+    is rounded to a calibrated grid.
+    """
+    users = net.users()
+    shown = {*judged, *net.outputs}
+    plan: dict[str, list[Check]] = {}
+    owed: dict[str, set[Check]] = {}  # for a value, the checks that are yet to be added to what is computed from it
+    covered: set[str] = set()  # the values that hold no NaN, since those checks stand for all that they would
+    integer: dict[str, set[Check]] = {}  # the checks of a value that static nodes hand on in 8 bits
+
+    def carries(node: Node, checks: set[Check]) -> bool:
+        """Whether adding the checks after a node does what adding them before it would."""
+        if _only_measures(node) or (node.key not in static and keeps_rows(net, seen, node)):
+            return True
+        return keeps_samples(net, seen, node) and all(check.axes[0] == 1 for check in checks)
+
+    for node in net.ordered():
+        inputs = _computed(net, seen, node)
+        rounds = node.key in static or node.key in calibrated
+        checks: set[Check] = set()
+        for name in inputs:
+            if node.key in static and name in integer:
+                checks |= integer[name]
+                continue
+            checks |= owed.get(name, set())
+            if rounds and name not in covered:
+                first = 1 if node.key in static else seen.rank(name) - 1
+                checks.add(Check(name, tuple(range(first, seen.rank(name)))))
+        if not checks or _only_measures(node):
+            continue
+        for name in node.outputs:
+            if node.key in static:
+                integer[name] = checks
+            if name in shown or not all(carries(user, checks) for user in users.get(name, [])):
+                plan[name] = sorted(checks)
+                continue
+            owed[name] = checks
+            if rounds or covered.issuperset(inputs):
+                covered.add(name)
+    return plan
+
+
+def _only_measures(node: Node) -> bool:
+    return not node.domain and node.op in ("Shape", "Size")
