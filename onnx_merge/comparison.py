@@ -4,9 +4,12 @@ from dataclasses import replace
 from math import prod
 from time import perf_counter
 
+import numpy as np
+
 from .analysis.judging import convene, timed_feed
 from .analysis.model import Analysis, analyse, open_scopes
 from .data.calibration import Calibration
+from .data.copies import originals
 from .data.synthetic.levels import infer_levels
 from .data.synthetic.synthesis import Synthesiser
 from .errors import GateError, ModelError, UsageError
@@ -58,7 +61,7 @@ def compare(source: ModelSource, options: Options, engine: Engine, other: ModelS
             "so no error can be measured; export both with their scores"
         )
     bench, data = Bench(engine, loaded, timed_feed(model), 1), _samples(model, options)
-    paired = replace(model, runner=_runner(model, second, pairing, engine), parts=pairing.parts)
+    paired = replace(model, runner=_runner(model, second, pairing, engine), parts=pairing.parts, second_stage=None)
     jury = convene(paired, bench, pairing.net, data, options, {})
     verdict = jury.verdict(pairing.other)
     if options.max_drop and verdict.refusal:
@@ -69,7 +72,7 @@ def compare(source: ModelSource, options: Options, engine: Engine, other: ModelS
     report.other, report.after, after.bytes = Other(*build.identity(rival)), after, rival.bytes
     build.add_verdict(report, jury.task, verdict, replace(data, validation=Samples([])), model.real)
     build.add_figures(report, jury.judge, pairing.other, model.real)
-    report.remarks = _remarks(pairing, len(model.real or ()), len(data.test))
+    report.remarks = _remarks(pairing, len(model.real or ()), data)
     (before.latency_ms, after.latency_ms), ratio = bench.latencies(Bench(engine, rival, feed, 1).original)
     report.latency_ratio, report.seconds = list(ratio), perf_counter() - started
     return report
@@ -113,8 +116,10 @@ def _samples(model: Analysis, options: Options) -> Calibration:
     size = 4 * sum(prod(structure.seen.shape.get(name, ())) for name in names or structure.net.outputs)
     most = max(8, SETTINGS.memory // max(size, 1))
     maker = Synthesiser(structure, model.runner, model.inputs, None, options.seed)
-    test = real[: options.samples or STORED * most]
+    distinct = real[np.unique(originals(real))] if options.max_drop else real  # copies would narrow the interval
+    test = distinct[: options.samples or STORED * most]
     data = Calibration(Samples([]), test[: min(most, 256)], test, tabular=maker.is_tabular, real=len(test))
+    data.copies = len(real) - len(distinct)
     if len(test) < min(SETTINGS.least_test, most):
         infer_levels(maker, names)
         count = min(most, (None if test else options.samples) or SETTINGS.least_test)
@@ -123,12 +128,14 @@ def _samples(model: Analysis, options: Options) -> Calibration:
     return data
 
 
-def _remarks(pairing: Pairing, real: int, judged: int) -> list[str]:
+def _remarks(pairing: Pairing, real: int, data: Calibration) -> list[str]:
     found = [
         f"the output '{name}' is not judged, as the models decide it in different ways" for name in pairing.unjudged
     ]
     if any(part.squashed for part in pairing.parts):
         found.append("the error is that of the probabilities, as the two graphs end differently")
-    if judged < real:
-        found.append(f"the outputs are so large that {judged:,} samples were judged; --samples sets how many")
+    if data.copies:
+        found.append(f"{data.copies:,} of the samples are copies of others, and were left out")
+    if len(data.test) + data.copies < real:
+        found.append(f"the outputs are so large that {len(data.test):,} samples were judged; --samples sets how many")
     return found

@@ -90,6 +90,12 @@ class Options:
         shares = (self.retention or 1, *self.budgets.values(), *self.layer.values())
         return bool(self.speedup or self.plan) or min(shares) < 1
 
+    @property
+    def measures_loss(self) -> bool:
+        """Whether a run may change the outputs, or scores them."""
+        edits = self.shrinks or self.searches or self.sparsity or self.quantize
+        return bool(edits or self.max_drop or self.labels is not None)
+
     def recorded(self) -> dict[str, Any]:
         """The options as plain JSON values; an object that is no path shows as its type."""
         record = {f.name: getattr(self, f.name) for f in fields(self)}

@@ -46,17 +46,17 @@ class Outcome:
 
 
 def compress(source: ModelSource, options: Options, engine: Engine) -> Outcome:
-    return _run(_compress, source, options, engine)
+    return _run(_compress, source, options, engine, exact=not options.measures_loss)
 
 
 def inspect(source: ModelSource, options: Options, engine: Engine, predict: bool) -> Report:
-    return _run(partial(_inspect, predict=predict), source, options, engine)
+    return _run(partial(_inspect, predict=predict), source, options, engine, exact=not predict)
 
 
-def _run(job: Callable[..., T], source: ModelSource, options: Options, engine: Engine) -> T:
+def _run(job: Callable[..., T], source: ModelSource, options: Options, engine: Engine, exact: bool) -> T:
     """On the layers inside subgraphs too. Where that fails, they stay whole and a remark says why."""
     started, loaded = perf_counter(), load(source)
-    model, remarks = analyse(loaded.net, engine, options, loaded.folder), list[str]()
+    model, remarks = analyse(loaded.net, engine, options, loaded.folder, exact), list[str]()
     loaded.net = loaded.net if model.done else model.structure.net  # restated, which is no edit
     try:
         if flat := open_scopes(model, engine, options):
@@ -99,7 +99,9 @@ def _compress(
             jury.check_exact(result.net, structure.seen.has_half)
         elif verdict.refusal:
             raise advice.refuse(verdict, moves, options, partial(_trial, model, data, jury, timer))
-        verified = verify(whole.structure, bench, _folded(model, result), whole.feeds, report.lossless)
+        verified = verify(
+            whole.structure, bench, _folded(model, result), whole.feeds, report.lossless, options.max_error
+        )
         if (speedup := 1 / verified.latency_ratio[1]) >= (options.speedup or 0):
             break
     else:
@@ -126,6 +128,8 @@ def _trial(model: Analysis, data: Calibration, jury: Jury, timer: Bench, options
     try:
         lossy = targets.is_lossy(model.structure, widths, moves, options)
     except TargetError:  # so mild that it narrows nothing
+        return math.inf
+    if not (lossy or options.sparsity or options.quantize):
         return math.inf
     builder = _builder(model, exact, moves, data, jury, options)
     if lossy:

@@ -98,7 +98,7 @@ def convene(
         _check_count(data, labels, options.max_drop)
         if labels:
             scorer = Measured(runner, net, labels, data.validation, data.test, bool(options.max_drop))
-    return Jury(runner, net, model.parts, data, options, scorer, shares)
+    return Jury(runner, net, model.parts, data, options, scorer, shares, model.second_stage)
 
 
 def _check_count(data: Calibration, labels: Labels | None, limit: float | None) -> None:

@@ -1,13 +1,13 @@
 """Reads the data, and traces the model on it."""
 
+import math
 from dataclasses import dataclass, replace
-from math import prod
 from pathlib import Path
 
 import numpy as np
 
 from ..arrays import Feed
-from ..data import shapes
+from ..data import positions, shapes
 from ..data.read import read
 from ..data.routes import Routes, is_switch
 from ..data.tokens import is_derived
@@ -22,6 +22,7 @@ from ..graph.restate import restate
 from ..graph.scopes.flatten import Flat
 from ..graph.scopes.structure import FlatStructure
 from ..graph.scopes.tree import Tree, opens
+from ..graph.selection import selecting, selection_depths
 from ..graph.surgery import Action
 from ..methods.cost import Cost
 from ..options import Options
@@ -29,6 +30,7 @@ from ..passes.lossless.unread import drop_unread
 from ..passes.quantize.prepare import LEAST_OPSET
 from ..progress import announce
 from ..quality.parts import Part, find_parts
+from ..quality.second_stage import SecondStage, find_second_stage
 from ..runtime.engine import Engine, RunError
 from ..runtime.probe import batching_engine, observe, unlike_sizes
 from ..runtime.runner import Runner
@@ -47,6 +49,7 @@ class Analysis:
     real: Samples | None  # the user's
     feeds: list[Feed]  # the input that the structure was observed on, and others of unlike sizes
     opened: "Opened | None" = None  # where the structure is that of a flat net
+    second_stage: SecondStage | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,11 @@ class Opened:
     routes: Routes
 
 
-def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = None) -> Analysis:
+def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = None, exact: bool = False) -> Analysis:
+    """`folder` is the model's. An `exact` run measures no loss, so it may also edit layers behind a selection."""
     inputs = describe(net.inputs, options.input_shape, options.input_range)
+    inputs = positions.numbered(inputs, folder, options.tokenizer)
+    selections = math.inf if exact else 0
     real = None
     rng = np.random.default_rng(options.seed)
     if options.data is not None:
@@ -68,22 +74,22 @@ def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = No
     feed, seen, other = _observe(engine, net, inputs, real, rng)
     while plain := restate(net, seen):
         seen, other = observe(engine, net := plain, inputs, feed)
-    structure, done = Structure(net, seen), []
+    structure, done = Structure(net, seen, selections), []
     macs = cost.macs(structure).whole
     if "tokens" in options.moves and (unread := drop_unread(structure)):
         net, done = unread[0], [Action("tokens", "after the last attention", unread[1])]
         seen, other = observe(engine, net, inputs, feed)
-        structure = Structure(net, seen)
+        structure = Structure(net, seen, selections)
     if apart := recurrence.parted(net):
         seen, other = observe(engine, net := apart, inputs, feed)
-        structure = Structure(net, seen)
+        structure = Structure(net, seen, selections)
     parts = find_parts(structure)
     costs = {"params": cost.params(structure, export(net).params), "macs": cost.macs(structure)}
     runner = _runner(engine, structure, inputs, parts, feed, costs["macs"].whole)
     costs["macs"].whole = macs
-    return Analysis(
-        structure, runner, inputs, parts, costs, done, real, [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
-    )
+    feeds = [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
+    second_stage = find_second_stage(structure, parts)
+    return Analysis(structure, runner, inputs, parts, costs, done, real, feeds, second_stage=second_stage)
 
 
 def open_scopes(model: Analysis, engine: Engine, options: Options) -> Analysis | None:
@@ -91,6 +97,8 @@ def open_scopes(model: Analysis, engine: Engine, options: Options) -> Analysis |
     net = model.structure.net
     if not any(opens(net, node.proto) for node in net.nodes.values()):
         return None
+    if model.structure.selected:
+        raise ModelError("the model selects the rows that its later layers work on")
     if options.quantize and net.opset < LEAST_OPSET:
         raise ModelError(f"--quantize reaches them from opset {LEAST_OPSET}")
     announce("Following the branches")
@@ -127,11 +135,24 @@ def _runner(
     engine: Engine, structure: Structure, inputs: list[Input], parts: list[Part], feed: Feed, macs: float
 ) -> Runner:
     net, seen, stacking = structure.net, structure.seen, None
-    if parts and all(spec.batched and feed[spec.name].shape[0] == 1 for spec in inputs):
+    if (
+        parts
+        and not _packs_rows(structure, parts)
+        and all(spec.batched and feed[spec.name].shape[0] == 1 for spec in inputs)
+    ):
         stacking = batching_engine(engine, structure, [part.name for part in parts], feed)
-    sizes = [prod(seen.shape[n]) for n in (*feed, *net.producer) if n in seen.shape and not net.constant(n)]
+    sizes = [math.prod(seen.shape[n]) for n in (*feed, *net.producer) if n in seen.shape and not net.constant(n)]
     work = Effort.cost(macs, sum(sizes), 0 if stacking else len(net.nodes))
     return Runner(stacking or engine, feed, stacking is not None, sizes, seen.dynamic, work)
+
+
+def _packs_rows(structure: Structure, parts: list[Part]) -> bool:
+    """Whether a part or a layer has selected rows, which could not be traced to their samples in a batch."""
+    net = structure.net
+    if structure.selected or not selection_depths(net).keys().isdisjoint(part.name for part in parts):
+        return True
+    packed = [layer.input for layer in structure.layers.values() if structure.seen.shape[layer.input][0] != 1]
+    return not set(selecting(net)).isdisjoint(net.upstream(packed))
 
 
 def _observe(

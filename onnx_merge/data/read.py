@@ -13,7 +13,7 @@ from ..graph.inputs import Input
 from ..options import Options
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
-from . import align, feeds, files, ids, labels, outliers, positions, text
+from . import align, feeds, files, ids, labels, outliers, text
 from .encode import encode
 from .fit import Rows, block
 from .source import Source
@@ -25,7 +25,6 @@ MOST_NAMED = 5  # of the samples that are left out
 def read(options: Options, inputs: list[Input], rng: np.random.Generator, folder: Path | None = None) -> Samples:
     """At most `options.samples` samples in random order, all checked. `folder` is the model's."""
     limit = options.samples or SETTINGS.samples
-    inputs = positions.numbered(inputs, folder, options.tokenizer)
     source = _source(options, inputs, limit, rng, folder)
     samples, numbers = _draw(source, limit, rng)
     odd = _outliers(samples, numbers, inputs)

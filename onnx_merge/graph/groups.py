@@ -1,5 +1,6 @@
 """Groups: the sets of interchangeable units that the trace leaves, each with its producers and consumers."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,11 +16,13 @@ from .net import Net
 from .observed import Observed
 from .ops import QUANTISED, is_quantised, trace
 from .scopes.tree import holds_layers
+from .selection import selection_depths
 from .sharing import find_ties, find_weights, tie_units
 from .tables import find_tables
 from .tracer import Tracer, varying
 
 MAX_WIDTH = 16384
+SELECTED = "the model itself picks the rows that they work on, and any edit changes its pick"
 
 
 @dataclass(eq=False)
@@ -55,9 +58,13 @@ class Group:
 class Structure:
     """A net's layers, units and groups. Indices always refer to the net as it was loaded."""
 
-    def __init__(self, net: Net, seen: Observed) -> None:
+    def __init__(self, net: Net, seen: Observed, selections: float = math.inf) -> None:
+        """A layer whose rows have come through more `selections` than so many is left out; see selection.py."""
         self.net, self.seen = net, seen
-        self.layers = find_layers(net, seen)
+        layers = find_layers(net, seen)
+        depths = selection_depths(net)
+        self.selected = [layer for layer in layers.values() if depths.get(layer.input, 0) > selections]
+        self.layers = {key: layer for key, layer in layers.items() if layer not in self.selected}
         self.trace = t = trace(net, seen, self.layers)
         self.weights = find_weights(net, self.layers.values())
         self.tables = find_tables(t)
@@ -83,7 +90,11 @@ class Structure:
             remarks.append("its local functions cannot be inlined, so the layers in them are left alone")
         if self.net.shell.graph.sparse_initializer:
             remarks.append("sparse initializers are left alone")
-        return remarks + ["it has no Gemm, MatMul or Conv with constant float weights"] * (not self.layers)
+        if self.selected:
+            remarks.append(f"{len(self.selected)} layers from '{self.selected[0].name}' on are left alone: {SELECTED}")
+        elif not self.layers:
+            remarks.append("it has no Gemm, MatMul or Conv with constant float weights")
+        return remarks
 
     def row_units(self, layer: Layer) -> Array:
         return self.unit[self.trace.rows[layer.key]]
@@ -102,6 +113,9 @@ class Structure:
         return [axis for axis in varying(units) if (units != units.take([0], axis)).any()]
 
     def _obstacles(self, t: Tracer) -> Iterator[tuple[Array, str]]:
+        for layer in self.selected:
+            if layer.input in t.labels:
+                yield t.labels[layer.input], f"'{layer.name}' reads it, and is left alone"
         yield from t.frozen
         for table in self.tables:
             tied = [side[x.key] for x in table.layers for side in (t.rows, t.columns) if x.key in side]

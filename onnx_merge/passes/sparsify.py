@@ -12,7 +12,8 @@ from ..graph.net import Net
 
 def sparsify(structure: Structure, share: float, whole: Collection[Group]) -> Net:
     """The layers that write the `whole` groups keep their weights."""
-    net, kept = structure.net, {layer.key for group in whole for layer in group.rows}
+    net = structure.net
+    kept = {layer.key for group in whole for layer in group.rows} | {layer.key for layer in structure.selected}
     uses: dict[str, list[tuple[int, int]]] = {}
     for node in net.nodes.values():
         if node.key not in kept and (kernel := kernel_of(net, structure.seen, node)):

@@ -47,6 +47,13 @@ class Distance:
     drops: dict[str, Ratio] = field(default_factory=dict)  # of the score, were the original's probabilities true
     columns: dict[str, Array] = field(default_factory=dict)  # like `squares`, for each column that is judged apart
 
+    def include(self, other: "Distance") -> None:
+        """Add the parts of another."""
+        self.squares |= other.squares
+        self.flips |= other.flips
+        self.drops |= other.drops
+        self.columns |= other.columns
+
     @property
     def errors(self) -> dict[str, float]:
         return {name: ratio.value**0.5 for name, ratio in self.squares.items()}
@@ -63,13 +70,17 @@ class Distance:
 class Reference:
     """The original's outputs on some batches, kept for many comparisons."""
 
-    def __init__(self, engine: Engine, net: Net, names: Sequence[str], batches: Sequence[Batch]) -> None:
-        self._engine, self._names, self._batches, store = engine, names, batches, Store()
+    def __init__(
+        self, engine: Engine, net: Net, names: Sequence[str], batches: Sequence[Batch], pinned: Sequence[str] = ()
+    ) -> None:
+        """The batches also hold the `pinned` inner values, which take the place of those that a net would compute."""
+        self._engine, self._names, self._batches, self._pinned = engine, names, batches, pinned
+        store = Store()
         self.sizes, self.items = [b.size for b in batches], [item for batch in batches for item in batch.items]
         self._held: list[dict[str, Lazy]] = [{n: store.keep(x) for n, x in values.items()} for values in self.run(net)]
 
     def run(self, net: Net) -> Iterator[dict[str, Any]]:
-        return Stages(self._engine, joined(net), self._batches, self._names).fetch(self._names)
+        return Stages(self._engine, joined(net), self._batches, self._names, pinned=self._pinned).fetch(self._names)
 
     def __iter__(self) -> Iterator[Values]:
         return ({name: x.read() for name, x in held.items()} for held in self._held)

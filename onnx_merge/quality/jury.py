@@ -24,6 +24,7 @@ from .identify import identify
 from .judge import Distance, Judge, Reference
 from .parts import Part
 from .score import LUCK, Drop, Estimated, Scorer
+from .second_stage import SecondStage, judge_second_stage
 from .task import Task
 
 
@@ -60,6 +61,7 @@ class Jury:
         options: Options,
         scorer: Scorer | None,
         shares: Mapping[Part, Array] | None = None,
+        second_stage: SecondStage | None = None,
     ) -> None:
         """`net` is the original. `shares` are those of the classes, where they have been counted."""
         self.data = data
@@ -68,6 +70,7 @@ class Jury:
         self._real = bool(data.test)
         self._options = options
         self._scorer = scorer
+        self._second_stage = second_stage
         if data.validation:  # the run is lossy
             outputs = self._reference(data.validation)
             self.task = identify(parts, outputs, data.tabular, options.task, shares)
@@ -81,7 +84,7 @@ class Jury:
             remedy = "more inputs, and varied ones" if self._real else "real inputs with --data, or their --input-range"
             raise GateError(f"the model's outputs do not vary on {kind}, so no error can be measured; pass {remedy}")
         if options.max_drop and not scorer:
-            self._scorer = Estimated(self.validation, self.judge)
+            self._scorer = Estimated(self.validation, self.judge, self.distance)
 
     def outlook(self, net: Net) -> Outlook:
         most_drop, most_error = self._options.max_drop, self._options.max_error
@@ -147,6 +150,8 @@ class Jury:
         distance = self.judge.distance(net)
         for name, flips, drops in self._detections.lost(net) if self._detections else ():
             distance.flips[name], distance.drops[name] = flips, drops
+        if self._second_judge:
+            distance.include(self._second_judge.distance(net))
         return distance
 
     def check_exact(self, net: Net, half: bool) -> None:
@@ -179,6 +184,13 @@ class Jury:
     @cached_property
     def _guiding_classes(self) -> ClassJudge:
         return self._class_judge(self.data.guide, self.validation)
+
+    @cached_property
+    def _second_judge(self) -> Judge | None:
+        if not self._second_stage:
+            return None
+        batches = self._runner.batches(self.data.test or self.data.families[0], 1)
+        return judge_second_stage(self._runner.engine, self._net, self._second_stage, batches)
 
     @cached_property
     def _detections(self) -> Detections | None:

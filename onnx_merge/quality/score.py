@@ -17,7 +17,7 @@ from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from . import gate
-from .judge import Judge
+from .judge import Distance, Judge
 from .labelled import Labelled
 from .labels import Labels
 
@@ -48,17 +48,18 @@ class Scorer(Protocol):
 
 
 class Estimated:
-    def __init__(self, validation: Judge, test: Judge) -> None:
+    def __init__(self, validation: Judge, test: Judge, distance: Callable[[Net], Distance]) -> None:
+        """`distance` measures a net on the samples of the `test` judge."""
         if test.task.name in ("embedding", "detection"):
             raise UsageError(
                 f"the task is {test.task.name}, whose score cannot be estimated for --max-drop; "
                 "use --max-error, or pass score= to the library"
             )
-        self._validation, self._test = validation, test
+        self._validation, self._test, self._distance = validation, test, distance
 
     def verdict(self, net: Net) -> Drop:
         task = self._test.task
-        drop, high = (100 * x for x in gate.estimated_drop(task, self._test.distance(net)))
+        drop, high = (100 * x for x in gate.estimated_drop(task, self._distance(net)))
         name = "R²" if task.name == "regression" else "top-1"
         return Drop(name, True, None, None, drop, max(2 * drop - high, 0), high, self._test.samples)
 

@@ -40,6 +40,7 @@ class Fisher:
 
     rows: list[Lazy] = field(default_factory=list)
     importance: list[Array] = field(default_factory=list)  # ‖g‖ of every row, as a share of its batch's mean
+    unlike_units: bool = False  # whether the layer writes output columns, each of which has a scale of its own
 
     @classmethod
     def summed(cls, parts: Iterable[tuple["Fisher", Array]]) -> "Fisher":
@@ -48,7 +49,9 @@ class Fisher:
         def scaled(rows: Lazy, gain: Array) -> Lazy:
             return replace(rows, read=lambda: rows.read() * gain.astype(np.float32))
 
-        return cls([scaled(rows, gain) for fisher, gain in parts for rows in fisher.rows])
+        parts = list(parts)
+        rows = [scaled(rows, gain) for fisher, gain in parts for rows in fisher.rows]
+        return cls(rows, unlike_units=any(fisher.unlike_units for fisher, _ in parts))
 
     def diagonal(self, units: int) -> Array:
         return sum((np.square(part.read(), dtype=float).sum(0) for part in self.rows), np.zeros(units))
@@ -64,6 +67,8 @@ class Fisher:
         energy = np.einsum("ij,ij->j", g, g)
         floor = min(1.0, SETTINGS.fisher_floor + 0.25 * units / len(g))
         diagonal = floor * (energy + energy.mean()) / 2 + 1e-12
+        if self.unlike_units:  # their mean says nothing of any one
+            diagonal = floor * energy + 1e-30
         if units > 2048:
             return np.sqrt((1 - floor) * energy + diagonal, dtype=float) * scale
         return solve.cholesky((1 - floor) * solve.product(g, g) + np.diag(diagonal)).T * scale
@@ -78,7 +83,8 @@ def measure(
     fitting: Fitting, net: Net, layers: Mapping[Layer, int], batches: Sequence[Batch], by_row: bool
 ) -> dict[Layer, Fisher]:
     """`layers` gives how many uses each one's weight has. With `by_row`, the size of every row's gradient is kept."""
-    found = {layer: Fisher() for layer in layers}
+    last = _column_writers(fitting, net, layers)
+    found = {layer: Fisher(unlike_units=layer.output in last) for layer in layers}
     samples, rng, store = sum(batch.size for batch in batches), fitting.rng("rows"), Store()
     for number, layer, g, values in gradients(fitting, net, layers, batches, "fisher"):
         size, real, axis = batches[number].size, token_weights(layer, g, values), layer.kernel.out_axis
@@ -93,3 +99,11 @@ def measure(
             scale = ((chance * samples) ** -0.5).astype(np.float32)
             found[layer].rows.append(store.keep(windows.rows(g, axis, chosen) * scale[:, None]))
     return found
+
+
+def _column_writers(fitting: Fitting, net: Net, layers: Collection[Layer]) -> set[str]:
+    """The outputs of the last layers before the parts whose columns are judged apart."""
+    outputs = {layer.output for layer in layers}
+    parts = [part.name for part, columns in fitting.loss.task.columns.items() if columns.axes]
+    between = net.upstream(parts, outputs.__contains__)
+    return outputs.intersection([*parts, *(name for node in between for name in node.reads)])

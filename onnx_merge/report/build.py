@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -127,6 +128,8 @@ def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration,
         if verdict.real:
             report.agreement = verdict.distance.agreement
             report.estimated_drop = gate.estimated_drop(task, verdict.distance)[0]
+            if verdict.weakest:
+                report.weakest = replace(verdict.weakest, part=verdict.weakest.part.replace(MARK, ""))
 
 
 def add_figures(report: Report, judge: Judge, net: Net, real: Samples | None) -> None:

@@ -12,6 +12,9 @@ def lead(report: Record) -> list[str]:
     head = [_score(report, report.score) if report.score else "", _speed(report.latency_ratio)]
     lines = [" ".join(filter(None, head)), capital("; ".join(_figures(report)))]
     lines[1] += "." * bool(lines[1])
+    if weakest := report.weakest:
+        lost = _share(min(weakest.lost, 1))
+        lines.append(f"Most affected: {weakest.what} of '{weakest.part}', which fell by an estimated {lost}.")
     if report.figures and report.figures.worst:
         lines.append(f"Worst samples, counting from 0: {', '.join(_worst(report, x) for x in report.figures.worst)}.")
     return [printable(line) for line in lines if line]

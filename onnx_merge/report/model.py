@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..graph.surgery import Action
+from ..quality.classes import Shortfall
 from ..quality.figures import Figures
 from ..quality.score import Drop
 
@@ -99,6 +100,7 @@ class Record:
     estimated_drop: float | None = None
     error: float | None = None
     agreement: float | None = None
+    weakest: Shortfall | None = None
     variety: float | None = None
     objection: str | None = None
     output_errors: dict[str, float] = field(default_factory=dict)

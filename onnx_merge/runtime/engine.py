@@ -133,6 +133,7 @@ class Engine:
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
         self._declare_ranks(graph, net, nodes, given)
         _seed(model)
+        optimise = optimise and not _misleads_optimiser(nodes)
         session = self.open(model.SerializeToString(), optimise, weights)
         if foreign := session.foreign:
             for output in (output for output in graph.output if output.name in foreign):
@@ -160,6 +161,12 @@ class Engine:
         for value in graph.input:
             if value.name in read:
                 value.CopyFrom(_declared(value.name, given[value.name], ranked=True))
+
+
+def _misleads_optimiser(nodes: Sequence[Node]) -> bool:
+    """Where onnxruntime moves a Transpose past a Pad or Resize, it overlooks their `axes`."""
+    has_axes = any((n.op == "Pad" and n.input(3)) or (n.op == "Resize" and "axes" in n.attrs) for n in nodes)
+    return has_axes and any(node.op == "Transpose" for node in nodes)
 
 
 def _needs_ranks(node: Node) -> bool:

@@ -10,6 +10,7 @@ from ..arrays import Array, Feed, Lazy
 from ..graph.lift import lift, single
 from ..graph.net import Net, Node
 from ..graph.ops import is_quantised, op_of
+from ..graph.selection import selecting, selection_depths
 from ..graph.tape import NoGradient, Tape
 from .engine import HANDED_OVER_BYTES, Engine, Session
 from .masks import real_tokens
@@ -39,6 +40,9 @@ class Backward:
     ) -> None:
         self._net, self._engine = lift(net, [*outputs, *values]), engine
         self._outputs, self._roots, self._seed, self._values = outputs, roots, seed, values
+        self._selected = set(selection_depths(self._net))
+        self._counted = [node.outputs[0] for node in selecting(self._net) if node.outputs[0] not in self._selected]
+        self._counter: Session | None = None
         self._graphs: dict[object, tuple[Session, dict[str, str]]] = {}
         self._lock, self._names = threading.Lock(), set(net.producer)
         # Large weights are fed, so that all the graphs share them.
@@ -48,7 +52,7 @@ class Backward:
         """The gradient at each root that the outputs depend on, and the forward pass's `values`."""
         feed = self._complete(feed)
         with self._lock:
-            key = tuple(feed[value.name].shape for value in self._net.inputs)
+            key = self._shapes(feed)
             session, names = self._graphs.pop(key) if key in self._graphs else self._compile(feed)
             self._graphs[key] = session, names
             if len(self._graphs) > 16:
@@ -59,6 +63,15 @@ class Backward:
     def gaps(self, feed: Mapping[str, Array]) -> dict[str, Node]:
         """The values at which the backward pass stops short of a root, each with the node that has no gradient."""
         return {n: node for n, node in self._record(*self._observe(self._complete(feed))) if n in self._names}
+
+    def _shapes(self, feed: Feed) -> tuple[tuple[int, ...], ...]:
+        """What fixes all shapes: those of the inputs, and of what is selected by integers such as a padding mask."""
+        shapes = [feed[value.name].shape for value in self._net.inputs]
+        if self._counted:
+            nodes = self._net.upstream(self._counted)
+            self._counter = self._counter or self._engine.part(self._net, nodes, feed, self._counted, False)
+            shapes += [value.shape for value in self._counter.run(feed).values()]
+        return tuple(shapes)
 
     def _complete(self, feed: Mapping[str, Array]) -> Feed:
         return self._shared | {name: single(x) for name, x in feed.items()}
@@ -81,19 +94,25 @@ class Backward:
         return Tape(net.opset, shapes, fixed), reached, coded
 
     def _record(self, tape: Tape, reached: set[str], coded: set[str]) -> Iterator[tuple[str, Node]]:
-        """Write the backward pass. Past each gap, which is yielded, it goes on only from the seeds."""
+        """Write the backward pass. Past each gap, which is yielded, it goes on only from the seeds.
+
+        No gradient passes through a value whose size follows a selection, since the tape's shapes are fixed.
+        """
+        blocked: set[str] = set()  # those of them that the pass has come to
         tape.shares |= {
             name: [self._seed(tape, name)] for name in self._outputs if name in reached and name not in coded
         }
         for node in reversed(self._net.nodes.values()):
-            if tape.shares.keys().isdisjoint(node.outputs):
+            if tape.shares.keys().isdisjoint(node.outputs) and blocked.isdisjoint(node.outputs):
                 continue
+            blocked.update(name for name in node.reads if name in self._selected and name in reached)
             op = op_of(node)
             whole = tape.shape.keys() >= {*node.reads, node.outputs[0]}  # no sequence, and no output left out
             seeded = {at for at, name in enumerate(node.outputs) if name in tape.shares}
+            whole = whole and self._selected.isdisjoint((*node.reads, *node.outputs))
             rule = op.gradient if whole and seeded.issubset(op.outputs or seeded) else None
             for index, name in enumerate(node.inputs + node.captures):
-                if name not in reached:
+                if name not in reached or name in self._selected:
                     continue
                 try:
                     if not rule or name in coded or node.outputs[0] in coded:

@@ -37,15 +37,17 @@ class Stages:
         goals: Iterable[str],
         store: Store | None = None,
         optimise: bool = True,
+        pinned: Sequence[str] = (),
     ) -> None:
-        """`goals` are the furthest values that will be fetched."""
+        """`goals` are the furthest values that will be fetched. The `pinned` values are fed, and not computed."""
+        self._pinned = set(pinned)
         self.engine, self.net, self.batches = engine, net, batches
         self.store, self._optimise = store or Store(), optimise
         self._users: dict[str, list[int]] = {}
         for node in net.upstream(goals):
             for name in node.reads:
                 self._users.setdefault(name, []).append(node.key)
-        self._inputs = [value.name for value in net.inputs]
+        self._inputs = [*(value.name for value in net.inputs), *pinned]
         self._masks = [name for name in self._inputs if is_mask(name)]
         start: frozenset[int] = frozenset()
         self._positions = [_Position(start, {}) for _ in batches]
@@ -66,9 +68,8 @@ class Stages:
     def _run(self, cohort: list[tuple[Batch, _Position]], names: list[str]) -> Iterator[dict[str, Any]]:
         net, first = self.net, cohort[0][1]
         computed = [name for name in names if not net.held(name)]
-        stages = self._divide(
-            [n for n in net.upstream(computed, lambda name: name in first.values) if not net.constant(n.outputs[0])]
-        )
+        needed = net.upstream(computed, lambda name: name in first.values or name in self._pinned)
+        stages = self._divide([node for node in needed if not net.constant(node.outputs[0])])
         for number, stage in enumerate(stages):
             later = {name for rest in stages[number + 1 :] for node in rest for name in node.reads}
             done, last = first.done | {node.key for node in stage}, number == len(stages) - 1

@@ -5,13 +5,18 @@ import json
 
 import numpy as np
 import pytest
+from helpers import build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_merge import DataError, UsageError
+from onnx_merge.analysis.model import analyse
+from onnx_merge.data.positions import numbered
 from onnx_merge.data.read import read
 from onnx_merge.graph.inputs import Input
+from onnx_merge.io.load import load
 from onnx_merge.options import Options
+from onnx_merge.runtime.engine import Engine
 
 VOCABULARY = {word: at for at, word in enumerate(["?", "[CLS]", "[SEP]", "[PAD]", "a", "b", "c"])}
 TOKENIZER = {
@@ -153,10 +158,18 @@ def test_the_sides_that_are_padded_and_cut(home, own, config, expected):
 )
 def test_position_ids_start_where_the_model_counts_from(home, config, expected):
     (home / "config.json").write_text(json.dumps(config))
-    inputs = [*bert((None, 4)), Input("position_ids", np.dtype(np.int64), (None, 4))]
+    inputs = numbered([*bert((None, 4)), Input("position_ids", np.dtype(np.int64), (None, 4))], home, None)
     feed = drawn(home, ["c"], inputs).feed()
     assert feed.pop("position_ids").tolist() == [expected]
     assert drawn(home, feed, inputs).feed()["position_ids"].tolist() == [expected]
+
+
+def test_synthetic_positions_start_there_too(home):
+    (home / "config.json").write_text(json.dumps({"model_type": "roberta"}))
+    body = "a = Gather(words, input_ids) b = Gather(places, position_ids) y = Add(a, b)"
+    signature = "(int64[N,4] input_ids, int64[N,4] position_ids) => (float[N,4,3] y)"
+    net = load(build(signature, body, words=(7, 3), places=(8, 3))).net
+    assert analyse(net, Engine(), Options(), home).feeds[0]["position_ids"].max() == 5
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import onnx
 import pytest
 from helpers import assert_equivalent, build, change, normal, plant, relative_error, removed, run
 from onnx import helper, numpy_helper
+from quantising import always_faster
 
 from onnx_merge import GateError, compare, compress, inspect
 from onnx_merge.graph.export import embedded_tensors
 from onnx_merge.graph.net import nested, subgraphs
+from onnx_merge.recovery.loss import Loss
 from onnx_merge.settings import Effort
 
 QUICK = {"threads": 1, "effort": "quick"}
@@ -173,13 +175,24 @@ def test_verdict_is_on_the_folded_model():
     assert result.report.output_errors["y"] == pytest.approx(error, rel=0.5)
 
 
+def test_training_follows_the_task_that_the_user_names(monkeypatch):
+    tasks, start = [], Loss.of
+    monkeypatch.setattr(Loss, "of", lambda task, *rest: tasks.append(task.name) or start(task, *rest))
+    body = branches("c", block("a"), block("b"), out="z") + " y = Softmax(z)"
+    model = model_of(XY.format("bool c"), body, "ab")
+    for task in (None, "regression"):
+        compress(model, retention=0.5, task=task, data=feeds("c"), **LOSSY)
+    assert tasks[0] != tasks[1] == "regression"
+
+
 def test_factors_and_int8_land_in_their_branch():
     body = branches("c", "a = MatMul(x, A)", "b = MatMul(x, B)").replace("N,5", "N,128")
     low = {name: normal(128, 4, seed=at) @ normal(4, 128, seed=at) for at, name in enumerate("AB")}
     model = build("(float[N,128] x, bool c) => (float[N,128] y)", body, **low)
     data = [{"x": normal(64, 128, seed=at), "c": np.array(at % 2 == 0)} for at in range(4)]
     for options, op, count in (({"params": 0.3}, "MatMul", 4), ({"quantize": True}, "MatMulInteger", 2)):
-        result = compress(model, data=data, **options, **LOSSY).model
+        with always_faster():
+            result = compress(model, data=data, **options, **LOSSY).model
         assert [node.op_type for node in result.graph.node] == ["If"]
         assert sum(node.op_type == op for node in nested(result.graph.node)) == count
         for feed in data[:2]:

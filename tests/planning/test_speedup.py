@@ -51,6 +51,12 @@ def test_a_file_that_proves_too_slow_is_cut_further(clock, digits):
         compress(SIGMOID, speedup=2, data=digits)
 
 
+def test_a_speed_that_fails_on_the_file_is_quoted_as_it_was_measured(clock, digits):
+    clock += [8, 8, 8]
+    with pytest.raises(TargetError, match=r"was not confirmed: the model ran [12]\.\d+ times"):
+        compress(SIGMOID, speedup=10, data=digits, max_error=np.inf)
+
+
 def test_a_speed_out_of_reach_names_the_most(clock, digits):
     with pytest.raises(TargetError, match=r"out of reach: the fastest reachable model runs 1\d\.\d+ times"):
         compress(SIGMOID, speedup=50, data=digits)

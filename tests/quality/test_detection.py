@@ -55,7 +55,7 @@ def test_joined_scores_come_out_as_well_as_separate_ones():
 
 @pytest.mark.parametrize("joined", [True, False])
 def test_a_detector_that_keeps_its_confident_cells_is_written(joined):
-    result = compress(detector(joined), retention=0.9, data=DATA)
+    result = compress(detector(joined), retention=0.9, round_to=1, data=DATA)
     assert result.report.task == "detection"
     assert surviving(result.model) >= 0.9
     assert result.report.agreement == pytest.approx(surviving(result.model), abs=0.05)
