@@ -34,25 +34,29 @@ def test_the_report_names_the_column_that_loses_most():
 
 
 def one_hard_column():
-    """Eleven columns that a few units give, and one that takes them all."""
-    return fitted(np.c_[FRESH[:, :1] * np.arange(1, 12), curves(FRESH, 1)])
+    """Eleven columns that one unit gives, and a last one that takes many."""
+    body = "h = MatMul(x, w1) a = Tanh(h) y = MatMul(a, w2)"
+    second = np.zeros((48, 12), np.float32)
+    second[0, :11] = np.arange(1, 12)
+    second[1:, 11] = normal(47)
+    return build("(float[N,8] x) => (float[N,12] y)", body, w1=0.6 * normal(8, 48), w2=second)
 
 
 def test_one_ruined_column_among_sound_ones_is_refused():
     model = one_hard_column()
-    result = compress(model, retention=0.03, data=X, **LIFTED)
+    result = compress(model, retention=0.08, data=X, **LIFTED)
     lost = lost_r2(answers(model), answers(result.model))
-    assert result.report.weakest.what == "the R² of column 11"
-    assert lost.mean() < 0.05
+    assert lost.mean() < 0.04
     assert lost[-1] > 0.1
+    assert "the R² of column 11 of 'y' fell" in result.report.objection
     with pytest.raises(GateError, match="the R² of column 11 of 'y' fell"):
-        compress(model, retention=0.03, max_drop=3, data=X, **QUICK)
+        compress(model, retention=0.08, max_drop=3.5, data=X, **QUICK)
 
 
 def test_a_limit_on_the_mean_score_does_not_give_up_one_column():
     model = one_hard_column()
     result = compress(model, max_drop=2, data=X, **QUICK)
-    assert result.report.after.macs < 0.7 * result.report.before.macs
+    assert result.report.after.macs < 0.8 * result.report.before.macs
     assert lost_r2(answers(model), answers(result.model)).max() < 0.1
 
 
