@@ -115,6 +115,8 @@ def _as_scores(part: Part, rows: Array, tabular: bool, told: bool) -> Part:
     if plausible and count > 1 and together * count < 0.3:
         return replace(part, link="Softmax")
     if plausible and _look_like_tags(rows):
+        if _exclude_each_other(rows):  # trained one against the rest
+            return replace(part, link="Softmax")
         return replace(part, link="Sigmoid", hedged=not told)
     if told and count > 1:
         return replace(part, link="Softmax")
@@ -138,12 +140,28 @@ def _look_like_tags(rows: Array) -> bool:
     return bool(often_silent and np.mean(rows > 0) < 0.25 and rows.mean() + 4 * spread > 0)
 
 
+def _exclude_each_other(rows: Array) -> bool:
+    """Whether two values are far more seldom positive at once than chance would have it, as with one class a sample.
+
+    Where too few are positive to tell, the largest must stand far out.
+    """
+    if rows.shape[1] == 1:
+        return False
+    positives = (rows > 0).sum(1)
+    shares = (rows > 0).mean(0)
+    pairs = (positives * (positives - 1)).sum() / 2
+    by_chance = len(rows) * (shares.sum() ** 2 - np.square(shares).sum()) / 2
+    second, first = np.sort(rows, 1)[:, -2:].T
+    stands_out = np.median(first - second) > np.median(rows.std(0))
+    return bool(pairs <= by_chance / 10 and (by_chance >= 3 or stands_out))
+
+
 def _note_classes(task: Task, part: Part, rows: Array, counted: Mapping[Part, Array]) -> None:
     """Enter the shares of a part's classes in the `task`, and those that stand out from a background."""
     p = probabilities(replace(part, axis=1), rows)
     task.shares[part] = counted[part] if part in counted else class_shares(part, answers(part, p))
+    task.masses[part] = mean = p.mean(0)
     if part.cells > 1 and not part.hedged:
-        mean = p.mean(0)
         channels = mean < (0.5 if part.link == "Softmax" else SETTINGS.rare_share)
         if channels.any() and (part.link == "Sigmoid" or mean.max() > 1 - SETTINGS.rare_share):
             task.rare[part] = channels

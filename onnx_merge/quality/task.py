@@ -61,6 +61,7 @@ class Task:
     rare: dict[Part, Array] = field(default_factory=dict)  # which channels stand out from a part's background
     columns: dict[Part, Columns] = field(default_factory=dict)  # of the parts that are, or may be, plain numbers
     shares: dict[Part, Array] = field(default_factory=dict)  # of the original's answers, for each class of a part
+    masses: dict[Part, Array] = field(default_factory=dict)  # the mean probability of each
 
     def confidence(self, part: Part, values: Values) -> Array | None:
         """For each cell of a part, the highest probability of a rare class in any part with those cells."""
@@ -103,6 +104,9 @@ class Task:
         def raised(share: Array) -> Array:
             return along(part, np.maximum(1, fair / share).astype(np.float32), p.ndim)
 
+        # A class that is seldom the answer, but often a near one, would otherwise take over the loss.
+        masses = self.masses[part]
+        weights = p * raised(np.maximum(shares, masses))
         if part.link == "Softmax":
-            return (p * raised(shares)).sum(part.axis, keepdims=True)
-        return p * raised(shares) + (1 - p) * raised(1 - shares)
+            return weights.sum(part.axis, keepdims=True)
+        return weights + (1 - p) * raised(1 - np.minimum(shares, masses))

@@ -5,9 +5,17 @@ import re
 import numpy as np
 import pytest
 from helpers import build, normal, session
+from scipy.special import expit
 from tasks import FRESH, X, answers, curves, f1, fitted, lost_r2, tagger, with_rare_class
 
 from onnx_merge import GateError, compress
+from onnx_merge.io.load import load
+from onnx_merge.quality.identify import identify
+from onnx_merge.quality.judge import Reference
+from onnx_merge.quality.parts import Part
+from onnx_merge.quality.task import Task
+from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.samples import Batch
 
 QUICK = {"effort": "quick", "threads": 1}
 LIFTED = QUICK | {"max_error": np.inf}
@@ -79,6 +87,27 @@ def test_tags_are_judged_by_their_f1(ending, level):
     assert f1(truth, answers(harsh.model) > level).min() < 0.8
     assert harsh.report.objection
     assert harsh.report.weakest.what.startswith("the F1 of column")
+
+
+@pytest.mark.parametrize(("together", "link"), [(True, "Sigmoid"), (False, "Softmax")])
+def test_raw_scores_are_tags_only_if_several_are_set_at_once(together, link):
+    """A net that was trained one class against the rest has mostly negative scores too."""
+    rng = np.random.default_rng(0)
+    is_set = rng.random((300, 8)) < 0.08 if together else rng.integers(12, size=(300, 1)) == np.arange(8)
+    scores = np.where(is_set, 2, -12 + 3 * normal(300, 8) + 3 * normal(300, 1)).astype(np.float32)
+    scores = np.where(is_set, scores, np.minimum(scores, -1))
+    model = build("(float[N,8] x) => (float[N,8] y)", "y = MatMul(x, w)", w=np.eye(8, dtype=np.float32)[::-1].copy())
+    reference = Reference(Engine(), load(model).net, ["y"], [Batch(300, lambda: {"x": scores})])
+    reference.feeds = lambda: iter([{}])  # so that the outputs do not count as copies of the inputs
+    (part,) = identify([Part("y", raw=True)], reference, True, None).parts
+    assert part.link == link
+
+
+def test_a_tag_that_is_often_near_but_never_set_does_not_take_over_the_loss():
+    part = Part("y", link="Sigmoid")
+    logits = np.c_[3 * normal(1000), np.minimum(normal(1000, seed=1) - 3, -0.1)]
+    task = Task("classification", [part], shares={part: np.array([0.5, 1e-4])}, masses={part: expit(logits).mean(0)})
+    assert task.class_weights(part, {"y": logits}).mean(0).max() < 1.5
 
 
 def test_an_alarm_that_falls_silent_is_refused():
