@@ -39,9 +39,11 @@ def _fingerprints(samples: Samples) -> Array:
     centre, spread = first.mean(0), first.std(0)
     spread = np.where(spread > 0, spread, spread.max(initial=0) or 1)
     factors = np.random.default_rng(0).standard_normal(width) / spread
-    starts = np.unique(np.linspace(0, width, DIMENSIONS, endpoint=False).astype(int))
-    chunks = (_numbers(samples[start : start + step].stacked()) for start in range(0, len(samples), step))
-    return finite(np.concatenate([np.add.reduceat((x - centre) * factors, starts, 1) for x in chunks]))
+    found = []
+    for start in range(0, len(samples), step):
+        terms = (_numbers(samples[start : start + step].stacked()) - centre) * factors
+        found.append(np.stack([terms[:, at::DIMENSIONS].sum(1) for at in range(min(DIMENSIONS, width))], 1))
+    return finite(np.concatenate(found))
 
 
 def _numbers(stacked: Feed) -> Array:
@@ -63,7 +65,15 @@ def _leaders(points: Array) -> Array:
     leaders, settled = firsts.copy(), np.zeros(len(distinct), bool)
     for at in crowded[np.argsort(firsts[crowded])]:
         if not settled[at]:
-            near = np.array(tree.query_ball_point(distinct[at], radius))
+            near = _huddle(tree, distinct[at], radius)
             leaders[near[~settled[near]]] = firsts[at]
             settled[near] = True
     return leaders[inverse.ravel()]
+
+
+def _huddle(tree: KDTree, point: Array, radius: float) -> Array:
+    """The points within `radius` of one, up to a wide gap. Without such a gap they are merely close neighbours."""
+    count = tree.query_ball_point(point, radius, return_length=True)
+    distances, nearest = tree.query(point, count + 1)
+    before_gap = np.flatnonzero(distances[:-1] <= SETTINGS.copy_distance * distances[1:])
+    return nearest[: before_gap[-1] + 1]

@@ -33,6 +33,17 @@ def test_independent_samples_are_hardly_ever_copies(width):
     assert len(np.unique(originals(samples(normal(2000, width))))) >= 1990
 
 
+def test_short_texts_in_long_padding_are_no_copies():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(1, 30_000, (2000, 128)) * (np.arange(128) < rng.integers(4, 12, (2000, 1)))
+    assert len(np.unique(originals(samples(ids)))) == 2000
+
+
+def test_close_values_in_one_category_are_seldom_copies():
+    x = np.c_[np.eye(6)[np.arange(2000) % 6], normal(2000)]
+    assert len(np.unique(originals(samples(x)))) > 1940
+
+
 def test_a_very_frequent_sample_is_set_apart():
     x = np.r_[normal(50, 4), np.zeros((30, 4), np.float32)]
     usual, frequent = without_copies(samples(x))
