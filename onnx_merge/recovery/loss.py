@@ -4,7 +4,7 @@ For each part it is the weighted squared error as a share of the variation. For 
 Kullback-Leibler divergence of tempered probabilities instead, scaled to the same curvature.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -57,6 +57,8 @@ class Loss:
     @classmethod
     def of(cls, task: Task, reference: Reference, real: bool) -> "Loss":
         share = SETTINGS.score_share if real else SETTINGS.synthetic_score_share
+        if not real:  # which classes of a Softmax are rare on synthetic inputs says nothing of the real ones
+            task = replace(task, shares={part: x for part, x in task.shares.items() if part.link == "Sigmoid"})
         return cls(task, {part.name: term for part in task.parts if (term := _term(task, part, reference, 1, share))})
 
     def including(self, weights: dict[str, float], structure: Structure, runner: Runner, samples: Samples) -> "Loss":
