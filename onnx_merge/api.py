@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,8 +20,6 @@ from .options import Options
 from .progress import Progress, listener
 from .report.document import Report
 from .runtime.engine import Engine
-
-T = TypeVar("T")
 
 
 class Result:
@@ -92,7 +90,7 @@ def _check_model(model: object, label: str) -> None:
         raise ModelError(f"{label} must be a path or an onnx.ModelProto, not {type(model).__name__}")
 
 
-def _run(job: Callable[..., T], model: object, options: Options, progress: Progress | None) -> T:
+def _run[T](job: Callable[..., T], model: object, options: Options, progress: Progress | None) -> T:
     _check_model(model, "the model")
     if progress is not None and not callable(progress):
         raise UsageError(f"progress must be a function (task, done, total), not {progress!r}")
@@ -106,7 +104,7 @@ def _run(job: Callable[..., T], model: object, options: Options, progress: Progr
     return _guarded(lambda: copy_context().run(work))
 
 
-def _guarded(work: Callable[[], T]) -> T:
+def _guarded[T](work: Callable[[], T]) -> T:
     """Prints nothing, and raises only our errors or the caller's."""
     try:
         # Overflow and ill conditioning show in the measured error and the final checks; warnings would only print.

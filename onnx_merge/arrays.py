@@ -27,7 +27,7 @@ class Lazy:
     read: Callable[[], Array]
 
     @classmethod
-    def of(cls, array: Array) -> "Lazy":
+    def of(cls, array: Array) -> Lazy:
         return cls(array.shape, array.dtype, lambda: array)
 
     @property

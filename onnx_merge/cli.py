@@ -132,7 +132,7 @@ def _say(stream: TextIO | None, text: str) -> bool:
         encoding = stream.encoding or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         with suppress(OSError):
             stream.close()
     return not stream.closed

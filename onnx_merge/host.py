@@ -69,7 +69,7 @@ def limited_threads(threads: int) -> Iterator[None]:
 
 
 def _is_per_thread(library: Any) -> bool:
-    """Whether a limit holds only for the thread that sets it: OpenMP's does, and MKL's in later threadpoolctl."""
+    """Whether a limit holds only for the thread that sets it: OpenMP's does, and so does MKL's."""
     uses_openmp = library.user_api == "openmp" or getattr(library, "threading_layer", None) == "openmp"
     return uses_openmp or "MKL_Set_Num_Threads_Local" in getattr(library, "check_symbols", ())
 

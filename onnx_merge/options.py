@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import UsageError
 from .settings import EFFORTS
@@ -17,8 +17,6 @@ CLUSTERINGS = ("weight", "activation")
 TASKS = ("classification", "regression", "embedding", "detection", "segmentation", "language")
 MOVES = ("narrow", "factor", "tokens", "blocks")
 MAX_SAMPLES = 1_000_000
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -58,7 +56,7 @@ class Options:
     ridge: float | None = None
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
         """Checked options from keywords, of which any may be None for its default."""
         if unknown := keywords.keys() - {f.name for f in fields(cls)}:
             raise UsageError(
@@ -119,7 +117,7 @@ class Options:
             try:
                 if (value := getattr(self, name)) is not None:
                     setattr(self, name, _numbers(value, _whole if name == "plan" else float))
-            except (TypeError, ValueError, OverflowError):
+            except TypeError, ValueError, OverflowError:
                 raise UsageError(f"{_flag(name)} takes numbers, separated by commas") from None
 
     def _check(self) -> None:
@@ -195,7 +193,7 @@ def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _numbers(value: Any, kind: Callable[[Any], T]) -> tuple[T, ...]:
+def _numbers[T](value: Any, kind: Callable[[Any], T]) -> tuple[T, ...]:
     if isinstance(value, bytes | Mapping | Set):
         raise TypeError("no sequence of numbers")
     return tuple(
@@ -212,7 +210,7 @@ def _pair(value: Any) -> tuple[float, float]:
     return low, high
 
 
-def _keyed(given: Any, separator: str, flag: str, form: str, convert: Callable[[Any], T]) -> dict[str, T]:
+def _keyed[T](given: Any, separator: str, flag: str, form: str, convert: Callable[[Any], T]) -> dict[str, T]:
     """A mapping, the command's `NAME:VALUE` strings, or one value for every name (the key "")."""
     try:
         if isinstance(given, Mapping):
@@ -221,5 +219,5 @@ def _keyed(given: Any, separator: str, flag: str, form: str, convert: Callable[[
         if not all(isinstance(item, str) for item in items):
             return {"": convert(items)}
         return {name: convert(value) for name, _, value in (item.rpartition(separator) for item in items)}
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise UsageError(f"{flag} takes {form}, not {given!r}") from None

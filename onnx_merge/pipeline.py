@@ -7,7 +7,6 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import TypeVar
 
 from .analysis.judging import gather, timed_feed
 from .analysis.model import Analysis, analyse, open_scopes
@@ -35,8 +34,6 @@ from .report.document import Report
 from .report.model import Point
 from .runtime.engine import Engine
 
-T = TypeVar("T")
-
 
 @dataclass
 class Outcome:
@@ -53,7 +50,7 @@ def inspect(source: ModelSource, options: Options, engine: Engine, predict: bool
     return _run(partial(_inspect, predict=predict), source, options, engine, exact=not predict)
 
 
-def _run(job: Callable[..., T], source: ModelSource, options: Options, engine: Engine, exact: bool) -> T:
+def _run[T](job: Callable[..., T], source: ModelSource, options: Options, engine: Engine, exact: bool) -> T:
     """On the layers inside subgraphs too. Where that fails, they stay whole and a remark says why."""
     started, loaded = perf_counter(), load(source)
     model, remarks = analyse(loaded.net, engine, options, loaded.folder, exact), list[str]()

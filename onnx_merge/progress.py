@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
 
-T = TypeVar("T")
 Progress = Callable[[str, int, int], None]  # task, done, total
 
 listener: ContextVar[Progress | None] = ContextVar("listener", default=None)
@@ -15,7 +13,7 @@ def announce(task: str, done: int = 0, total: int = 1) -> None:
         tell(task, done, total)
 
 
-def track(task: str, items: Sequence[T]) -> Iterator[T]:
+def track[T](task: str, items: Sequence[T]) -> Iterator[T]:
     for done, item in enumerate(items):
         announce(task, done, len(items))
         yield item

@@ -103,7 +103,7 @@ class Effort:
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
 
     @staticmethod
-    def cost(macs: Any, elements: Any, nodes: float) -> Any:
+    def cost(macs: Any, elements: Any, nodes: Any) -> Any:
         """Writing an element takes about as long as 30 multiply-accumulates, and starting a node as 200,000."""
         return macs + 30 * elements + 2e5 * nodes
 

@@ -36,7 +36,7 @@ class Nearness:
     scores: Array  # the higher, the nearer
     members: Array  # whether the original answers that class
 
-    def __add__(self, other: "Nearness") -> "Nearness":
+    def __add__(self, other: Nearness) -> Nearness:
         return Nearness(np.vstack([self.scores, other.scores]), np.vstack([self.members, other.members]))
 
 

@@ -48,7 +48,7 @@ class Analysis:
     done: list[Action]  # exact rewrites ahead of the trace
     real: Samples | None  # the user's
     feeds: list[Feed]  # the input that the structure was observed on, and others of unlike sizes
-    opened: "Opened | None" = None  # where the structure is that of a flat net
+    opened: Opened | None = None  # where the structure is that of a flat net
     second_stage: SecondStage | None = None
 
 

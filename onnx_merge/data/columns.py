@@ -29,7 +29,7 @@ class Column:
     def __str__(self) -> str:
         return repr(self.name[:40]) if self.name else f"{self.number} ({self.cells[0][:20]!r}, ...)"
 
-    def part(self, rows: Sequence[int]) -> "Column":
+    def part(self, rows: Sequence[int]) -> Column:
         """Only these rows, in this order."""
         return replace(self, cells=[self.cells[at] for at in rows], lines=[self.lines[at] for at in rows])
 

@@ -84,8 +84,7 @@ def _tokenise(
             "max_length": length or own.get("max_length") or _limit(config, tokenizer),
             "stride": 0,
         }
-        made: Any = Tokenizer.from_str(json.dumps(tokenizer | {"truncation": cut, "padding": None}))
-        made = made.compile() if hasattr(made, "compile") else made  # from 1.0 on
+        made = Tokenizer.from_str(json.dumps(tokenizer | {"truncation": cut, "padding": None})).compile()
         return made.encode_batch(texts), _pad_id(made, tokenizer, config)
     except DataError:
         raise

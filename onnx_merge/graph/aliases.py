@@ -60,7 +60,7 @@ class Tie:
     others: tuple[tuple[Slot, Axes], ...] = ()  # each with the Transpose that leads to it
 
     @classmethod
-    def of(cls, net: Net, slots: Sequence[Slot]) -> "Tie":
+    def of(cls, net: Net, slots: Sequence[Slot]) -> Tie:
         lead, *rest = (alias(net, name_at(net, slot)).axes for slot in slots)
         return cls(slots[0], tuple((slot, tuple(map(lead.index, axes))) for slot, axes in zip(slots[1:], rest)))
 

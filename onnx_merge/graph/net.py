@@ -108,13 +108,13 @@ class Net:
         self.nodes = {key: Node(key, proto) for key, proto in enumerate(protos)}
         self.producer = {name: node.key for node in self.nodes.values() for name in node.outputs if name}
 
-    def copy(self) -> "Net":
+    def copy(self) -> Net:
         twin = copy.copy(self)
         for field in ("nodes", "producer", "stored", "derived", "origin", "resized", "rounded", "_taken"):
             setattr(twin, field, getattr(self, field).copy())
         return twin
 
-    def stand_in(self, nodes: Sequence[onnx.NodeProto], stored: dict[str, Lazy]) -> "Net":
+    def stand_in(self, nodes: Sequence[onnx.NodeProto], stored: dict[str, Lazy]) -> Net:
         """A net of other nodes that counts as loaded, and is yet to be observed."""
         other = Net(self.shell, nodes, stored)
         other.fused = self.fused
@@ -122,7 +122,7 @@ class Net:
         other.equal_axes = self.equal_axes
         return other
 
-    def is_same(self, other: "Net") -> bool:
+    def is_same(self, other: Net) -> bool:
         """Whether no edit lies between two copies of a net."""
         protos = ([node.proto for node in net.nodes.values()] for net in (self, other))
         return (

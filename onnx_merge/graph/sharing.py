@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from .aliases import Slot, Tie, alias, name_at
 from .layers import Layer
 from .net import Net
 from .tracer import Tracer
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +70,7 @@ class Weight:
     def put(self, net: Net, table: Array, exact: bool = False) -> None:
         """Store a table as it is, whatever the gains."""
         values, axes = self.lead.kernel.from_table(table), self.tie.axes(weight_slot(self.lead))
-        self.lead.put(net, self.tie.first, values.transpose(np.argsort(axes)) if axes else values, exact)
+        self.lead.put(net, self.tie.first, values.transpose(np.argsort(axes).tolist()) if axes else values, exact)
         self.tie.spread(net)
 
 
@@ -93,7 +90,7 @@ def _share_bias(net: Net, uses: Sequence[Layer]) -> None:
                 net.insert_after(layer.key, "Add", name)
 
 
-def grouped(pairs: Iterable[tuple[Hashable, T]]) -> list[list[T]]:
+def grouped[T](pairs: Iterable[tuple[Hashable, T]]) -> list[list[T]]:
     """The items of equal keys, in the order they came."""
     found: dict[Hashable, list[T]] = {}
     for key, item in pairs:

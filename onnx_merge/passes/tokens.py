@@ -32,10 +32,10 @@ class Tokens(Move):
             self.notes = self.refusals = [f"tokens are not merged, since {found}"] if found else []
             return
         self._encoder, levels = found, np.array(found.levels[::-1])
-        left = [found.shares(level) for level in levels]
+        left = [found.shares(level) for level in levels.tolist()]
         shares = {key: np.array([[each.get(key, 1.0), 0, 0] for each in left]) for key in left[0]}
-        added = np.array([*map(found.added, levels)])
-        steps = np.array([(np.diff(found.counts(level)) < 0).sum() for level in levels])
+        added = np.array([found.added(level) for level in levels.tolist()])
+        steps = np.array([(np.diff(found.counts(level)) < 0).sum() for level in levels.tolist()])
         spent = Effort.cost(added, 0, NODES * steps)
         saved = sum(node_macs(structure, structure.net.nodes[key]) * (1 - x[:, 0]) for key, x in shares.items())
         if not (quicker := (saved > spent) | (levels == 0))[:-1].any():

@@ -37,13 +37,13 @@ class Table:
     shape: tuple[int, ...]  # of the part, with 1 along its other axes
 
     @classmethod
-    def by_channel(cls, rows: Array, axis: int, rank: int) -> "Table":
+    def by_channel(cls, rows: Array, axis: int, rank: int) -> Table:
         shape = [1] * rank
         shape[axis] = rows.shape[1]
         return cls(rows, (axis % rank,), tuple(shape))
 
     @classmethod
-    def by_place(cls, batches: Sequence[Array]) -> "Table":
+    def by_place(cls, batches: Sequence[Array]) -> Table:
         """With a row for each sample. The batches differ in their first axis alone."""
         values = np.concatenate(batches)
         return cls(values.reshape(len(values), -1), tuple(range(1, values.ndim)), (1, *values.shape[1:]))

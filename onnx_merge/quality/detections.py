@@ -57,7 +57,7 @@ class Detections:
         high_enough = new.scores >= (self._threshold or old.scores[:, None] / 2)
         same = (old.classes[:, None] == new.classes) & (_overlaps(old.corners, new.corners) >= SAME_OBJECT)
         lost = counted & ~(same & high_enough).any(1)
-        return [lost.sum(), counted.sum(), old.scores[lost].sum(), old.scores[counted].sum()]
+        return [int(lost.sum()), int(counted.sum()), old.scores[lost].sum(), old.scores[counted].sum()]
 
     def _run(self, net: Net) -> Iterator[list[Found]]:
         nodes = suppressions(net)

@@ -47,7 +47,7 @@ class Distance:
     drops: dict[str, Ratio] = field(default_factory=dict)  # of the score, were the original's probabilities true
     columns: dict[str, Array] = field(default_factory=dict)  # like `squares`, for each column that is judged apart
 
-    def include(self, other: "Distance") -> None:
+    def include(self, other: Distance) -> None:
         """Add the parts of another."""
         self.squares |= other.squares
         self.flips |= other.flips

@@ -107,7 +107,7 @@ def _pieces(part: Part, y: Array, scores: Array) -> Iterator[tuple[Part, Array |
     axis = max(axes, key=lambda axis: whole[axis].mean())
     for held, run in itertools.groupby(range(y.shape[axis]), whole[axis].__getitem__):
         piece = y.take(channels := np.array(list(run), np.int64), axis)
-        found = _read(replace(part, axis=axis), piece, held, axes if piece.size == y.size else [axis])
+        found = _read(replace(part, axis=axis), piece, bool(held), axes if piece.size == y.size else [axis])
         yield replace(found, cells=piece.size // piece.shape[found.axis]), None if piece.size == y.size else channels
 
 

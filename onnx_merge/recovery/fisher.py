@@ -43,7 +43,7 @@ class Fisher:
     unlike_units: bool = False  # whether the layer writes output columns, each of which has a scale of its own
 
     @classmethod
-    def summed(cls, parts: Iterable[tuple["Fisher", Array]]) -> "Fisher":
+    def summed(cls, parts: Iterable[tuple[Fisher, Array]]) -> Fisher:
         """Of the uses of one weight, each with the gains that follow it."""
 
         def scaled(rows: Lazy, gain: Array) -> Lazy:

@@ -55,13 +55,13 @@ class Loss:
     terms: dict[str, Term]
 
     @classmethod
-    def of(cls, task: Task, reference: Reference, real: bool) -> "Loss":
+    def of(cls, task: Task, reference: Reference, real: bool) -> Loss:
         share = SETTINGS.score_share if real else SETTINGS.synthetic_score_share
         if not real:  # which classes of a Softmax are rare on synthetic inputs says nothing of the real ones
             task = replace(task, shares={part: x for part, x in task.shares.items() if part.link == "Sigmoid"})
         return cls(task, {part.name: term for part in task.parts if (term := _term(task, part, reference, 1, share))})
 
-    def including(self, weights: dict[str, float], structure: Structure, runner: Runner, samples: Samples) -> "Loss":
+    def including(self, weights: dict[str, float], structure: Structure, runner: Runner, samples: Samples) -> Loss:
         """With further terms for inner values."""
         if not (parts := describe_values(structure, [name for name in weights if name not in self.terms])):
             return self

@@ -37,7 +37,9 @@ class Weights:
                 tie.spread(self.net)
             name, axes = name_at(self.net, tie.first), tie.axes(slot)
             self._slots[name] = layer, tie
-            steps.setdefault(name, []).append(size.transpose(np.argsort(axes)) if axes and size.ndim > 1 else size)
+            if axes and size.ndim > 1:
+                size = size.transpose(np.argsort(axes).tolist())
+            steps.setdefault(name, []).append(size)
 
         for layer, (inputs, outputs) in zip(layers, _scales(engine, net, layers, batches)):
             gain, kernel = np.abs(layer.scale(net)), layer.kernel

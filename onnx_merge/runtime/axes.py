@@ -6,13 +6,11 @@ count as equal only as far as the model fails when they are fed unlike lengths.
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice
-from typing import TypeVar
 
 from ..arrays import Feed
 from ..graph.net import Axis, Net
 from .engine import Engine, RunError, Session
 
-T = TypeVar("T")
 MOST_TRIES = 16  # for each name; every way to part up to four axes takes 14
 
 
@@ -29,7 +27,7 @@ def equal_axes(engine: Engine, net: Net, feed: Feed) -> dict[str, list[list[Axis
     return found
 
 
-def proper_subsets(items: Sequence[T]) -> Iterator[list[T]]:
+def proper_subsets[T](items: Sequence[T]) -> Iterator[list[T]]:
     """All but the empty and the whole one. Leading and trailing runs come first: related inputs are listed together."""
     places = tuple(range(len(items)))
     middle_first = sorted(places[1:], key=lambda at: abs(2 * at - len(items)))

@@ -68,7 +68,7 @@ class Engine:
     pooled: bool = True  # a session keeps its working memory between runs
 
     @classmethod
-    def named(cls, provider: str | None, threads: int) -> "Engine":
+    def named(cls, provider: str | None, threads: int) -> Engine:
         available = ort.get_available_providers()
         wanted = (provider or CPU).lower()
         for name in available:

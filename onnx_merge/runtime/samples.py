@@ -14,10 +14,10 @@ from ..arrays import Array, Feed
 class Batch:
     size: int
     read: Callable[[], Feed]
-    items: Sequence[tuple["Block", int]] = ()  # which samples it holds
+    items: Sequence[tuple[Block, int]] = ()  # which samples it holds
 
     @classmethod
-    def of(cls, feed: Feed) -> "Batch":
+    def of(cls, feed: Feed) -> Batch:
         return cls(1, lambda: feed)
 
 
@@ -44,23 +44,23 @@ class Samples:
         self.numbers = list(range(self.found))  # each sample's position in it, from 0
 
     @classmethod
-    def of(cls, blocks: Iterable[Block]) -> "Samples":
+    def of(cls, blocks: Iterable[Block]) -> Samples:
         return cls((block, row) for block in blocks for row in range(block.count))
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, which: slice | Sequence[int] | Array) -> "Samples":
+    def __getitem__(self, which: slice | Sequence[int] | Array) -> Samples:
         return Samples(self.items[which] if isinstance(which, slice) else (self.items[at] for at in which))
 
-    def __add__(self, other: "Samples") -> "Samples":
+    def __add__(self, other: Samples) -> Samples:
         return Samples(self.items + other.items)
 
     @property
     def stackable(self) -> bool:
         return all(shape[:1] == (1,) for block in {block for block, _ in self.items} for shape in block.shapes.values())
 
-    def alike(self) -> list["Samples"]:
+    def alike(self) -> list[Samples]:
         """The samples, parted by their shapes."""
         found: dict[object, list[tuple[Block, int]]] = {}
         for item in self.items:

@@ -93,7 +93,7 @@ class Stages:
                 if result is not None:
                     yield result
 
-    def _open(self, stage: list[Node], values: "_Values", outputs: list[str]) -> Session:
+    def _open(self, stage: list[Node], values: _Values, outputs: list[str]) -> Session:
         read = dict.fromkeys(name for node in stage for name in node.reads)
         given = {name: values[name] for name in read if name in self._inputs or name in values.held}
         return self.engine.part(self.net, stage, given, outputs, self._optimise)

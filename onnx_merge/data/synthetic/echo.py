@@ -27,7 +27,7 @@ class Echo:
         self._store = Store()
 
     @classmethod
-    def find(cls, maker: Synthesiser) -> "Echo | None":
+    def find(cls, maker: Synthesiser) -> Echo | None:
         """An output that nearly copies an input when it is fed back as that input, though it does not copy noise."""
         seen = maker.structure.seen
         for source in maker.numbers:

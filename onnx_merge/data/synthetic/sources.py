@@ -193,7 +193,7 @@ class Integers:
         self.kind = f"whole numbers from {low} to {high}, {reason}"
 
     @classmethod
-    def of(cls, structure: Structure, spec: Input, shape: tuple[int, ...]) -> "Integers":
+    def of(cls, structure: Structure, spec: Input, shape: tuple[int, ...]) -> Integers:
         limits = np.iinfo(spec.dtype) if spec.dtype.kind in "iu" else None
         if spec.bounds and limits:
             low, high = (int(np.clip(round(bound), limits.min, limits.max)) for bound in spec.bounds)

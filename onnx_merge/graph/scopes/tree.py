@@ -23,7 +23,7 @@ class Scope:
     index: int
     graph: onnx.GraphProto
     label: str = ""
-    inner: dict[int, list["Scope"]] = field(default_factory=dict)  # by the position of the node that holds them
+    inner: dict[int, list[Scope]] = field(default_factory=dict)  # by the position of the node that holds them
 
 
 def holds_layers(node: onnx.NodeProto) -> bool:

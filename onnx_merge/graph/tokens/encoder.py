@@ -20,7 +20,7 @@ LEAST_OPSET = 11  # for Range and GatherElements
 LEVELS, LEAST_SHARE = 22, 0.34  # the levels are evenly spaced in MACs, down to this share
 
 
-def find_encoder(structure: Structure) -> "Encoder | str | None":
+def find_encoder(structure: Structure) -> Encoder | str | None:
     """None for a net without attention, or else the reason why its tokens must stay."""
     if not (blocks := attention.attentions(structure.net)):
         return None

@@ -31,7 +31,7 @@ def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Coll
     }
     checks = plan_checks(net, seen, static, calibrated, judged)
 
-    writer = _Writer(net.copy(), seen, grids)
+    writer = _Writer(net.copy(), grids)
     for node in net.ordered():
         if node.key in sites:
             writer.write(sites[node.key], node.key in calibrated)
@@ -46,11 +46,10 @@ def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Coll
 class _Writer:
     """Takes sites in topological order. The builder writes a node once, so readers of a value share its rounding."""
 
-    def __init__(self, net: Net, seen: Observed, grids: Grids) -> None:
+    def __init__(self, net: Net, grids: Grids) -> None:
         self.b = Builder(net.opset, net.fresh_stem("int8"))
         self.convs: set[str] = set()  # the outputs of the int8 Convs
         self._net = net
-        self._seen = seen
         self._grids = grids
         self._weights: dict[str, Lazy] = {}
         self._rounded: dict[object, str] = {}  # so that a shared weight stays shared
@@ -147,20 +146,16 @@ class _Writer:
         product = b.Mul(b.Cast(sums, to=TensorProto.FLOAT), unit, outputs=[y] if calibrated else [])
         if not calibrated:
             # ReduceMax may overlook a NaN. A sum does not, and less itself it is 0 in every other row.
-            total = b.ReduceSum(site.node.inputs[0], axes=self._last_axis(site.node.inputs[0]))
+            total = b.ReduceSum(site.node.inputs[0], axes=[-1])
             b.Mul(product, b.Add(scale, b.Sub(total, total)), outputs=[y])
 
     def _row_scale(self, x: str, zero: int) -> str:
         """The least number that each row can be divided by, so that it fits the `row_grid` of this zero point."""
         b = self.b
-        bounds = [b.ReduceMax(x, axes=self._last_axis(x)), TINY]
+        bounds = [b.ReduceMax(x, axes=[-1]), TINY]
         if zero:
-            bounds.append(b.Mul(b.ReduceMin(x, axes=self._last_axis(x)), 1 - 255 / zero))
+            bounds.append(b.Mul(b.ReduceMin(x, axes=[-1]), 1 - 255 / zero))
         return b.Max(*bounds)
-
-    def _last_axis(self, x: str) -> list[int]:
-        """Counted from the front: onnxruntime 1.23 ignores a negative axis where it reduces an empty value."""
-        return [self._seen.rank(x) - 1]
 
     def _table(self, site: Site) -> None:
         table, step = self._weight(site)

@@ -20,7 +20,7 @@ class Grid:
     zero: int
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> "Grid":
+    def spanning(cls, low: float, high: float) -> Grid:
         """The grid from `low <= 0` to `high >= 0`."""
         step = max((high - low) / 255, TINY)
         return cls(step, round(-low / step))

@@ -48,7 +48,7 @@ class Site:
     def levels(self) -> int:
         return KERNEL_LEVELS if self.rounds else STORED_LEVELS
 
-    def stored(self) -> "Site":
+    def stored(self) -> Site:
         """The same layer, computing in float."""
         return Site((self.node,), Scheme.STORED, weight=self.weight)
 

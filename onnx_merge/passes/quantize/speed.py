@@ -85,7 +85,7 @@ class _Conv:
     pointwise: bool  # whether it reads its input in place, with no windows to gather
 
     @classmethod
-    def of(cls, seen: Observed, node: Node) -> "_Conv":
+    def of(cls, seen: Observed, node: Node) -> _Conv:
         channels, inputs, *window = seen.shape[node.inputs[1]]
         groups = node.attrs.get("group", 1)
         pixels = _elements(seen, node.outputs[0]) // channels
