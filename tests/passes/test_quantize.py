@@ -236,3 +236,10 @@ def test_alone_it_prunes_nothing_and_says_when_it_is_no_faster(digits, monkeypat
     assert report.after.params == report.before.params
     assert not report.lossless
     assert any("int8 is no faster here" in remark for remark in report.remarks)
+
+
+def test_groups_of_eights_stay_float_where_only_avx2_makes_them_fast():
+    body = "a = HardSwish(x) g = Conv<group=2, pads=[1,1,1,1]>(a, w) y = HardSwish(g)"
+    model = build("(float[N,48,14,14] x) => (float[N,48,14,14] y)", body, w=(48, 24, 3, 3))
+    written, _ = Run(model, normal(8, 48, 14, 14), timed=True).written()
+    assert not kernels(written)["QLinearConv"]

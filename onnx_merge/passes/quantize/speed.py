@@ -13,6 +13,7 @@ from .sites import Scheme, Site
 
 NODE = 400.0  # to start a node
 BLOCK = 16  # channels that the kernels compute at once
+AVX2_BLOCK = 8  # without AVX-512. Int8 must not lose to a grouped float Conv that is fast only on such a CPU.
 WEIGHT_WORTH = 0.01  # what a weight in 8 bits counts for, where it saves bytes and no time
 LEAST_SAVED_BYTES = 1000  # fewer hardly pay for the nodes that restore the weight
 # What the integer kernel of an op between Convs takes beyond the float one, for each element of its output.
@@ -115,11 +116,13 @@ class _Conv:
             return 0.012 * self.reads + 0.06 * self.writes
         if self.groups == 1:
             blocked = self.inputs < BLOCK or self.inputs % 4 == 0
+            units = _padded(self.units)
         else:
-            blocked = self.inputs % BLOCK == 0 and self.units % BLOCK == 0
+            blocked = self.inputs % AVX2_BLOCK == 0 and self.units % AVX2_BLOCK == 0
+            units = self.units
         common = 0.05 * self.weights
         if self.axes == 2 and blocked:
-            return common + (0.007 * _padded(self.units) + 0.09) * self.reads + 0.03 * self.writes
+            return common + (0.007 * units + 0.09) * self.reads + 0.03 * self.writes
         gathering = 0.38 if self.axes > 2 else 0.17
         if self.pointwise:
             gathering = 0.0
