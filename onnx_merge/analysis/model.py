@@ -32,7 +32,7 @@ from ..progress import announce
 from ..quality.parts import Part, find_parts
 from ..quality.second_stage import SecondStage, find_second_stage
 from ..runtime.engine import Engine, RunError
-from ..runtime.probe import batching_engine, observe, unlike_sizes
+from ..runtime.probe import batching_engine, observe, safe_feeds, unlike_sizes
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import Effort
@@ -87,7 +87,7 @@ def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = No
     costs = {"params": cost.params(structure, export(net).params), "macs": cost.macs(structure)}
     runner = _runner(engine, structure, inputs, parts, feed, costs["macs"].whole)
     costs["macs"].whole = macs
-    feeds = [feed, *filter(None, [other]), *unlike_sizes(inputs, feed)]
+    feeds = [feed, *filter(None, [other]), *safe_feeds(engine, net, unlike_sizes(inputs, feed))]
     second_stage = find_second_stage(structure, parts)
     return Analysis(structure, runner, inputs, parts, costs, done, real, feeds, second_stage=second_stage)
 
@@ -119,7 +119,9 @@ def open_scopes(model: Analysis, engine: Engine, options: Options) -> Analysis |
     runner = _runner(engine, structure, inputs, parts, feed, macs.whole)
     macs.sizes *= structure.runs(macs.keys)
     macs.whole = macs(macs.full)
-    feeds = [x for _, route in found for x in (route.example, *unlike_sizes(model.inputs, route.example))]
+    feeds = []
+    for _, route in found:
+        feeds += [route.example, *safe_feeds(engine, net, unlike_sizes(model.inputs, route.example))]
     # Synthetic samples repeat a route's switches, and the masks and caches that have lost their names.
     fixed = {
         flat.input(s.name, at) for at, _ in found for s in model.inputs if found[1:] and is_derived(s, model.inputs)

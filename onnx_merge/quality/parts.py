@@ -6,6 +6,7 @@ from math import prod
 from ..graph.cost import embeddings
 from ..graph.entry import table_size
 from ..graph.groups import Structure
+from ..graph.kernels import kernel_of
 from ..graph.net import RANDOM_OPS, Node
 from ..graph.tracer import varying
 
@@ -77,7 +78,8 @@ class _Ends:
         self.structure, self.net, self.seen = structure, structure.net, structure.seen
         self.users, self.written = structure.trace.users, {layer.output for layer in structure.layers.values()}
         self.early = {node.key for node in self.net.upstream(layer.input for layer in structure.layers.values())}
-        self.fed = self.written | {table.output for table in embeddings(structure)}
+        weighted = {node.outputs[0] for node in self.net.nodes.values() if kernel_of(self.net, self.seen, node)}
+        self.fed = self.written | weighted | {table.output for table in embeddings(structure)}
         self.tokens = max(table_size(structure, value.name) or 0 for value in self.net.inputs)
 
     def parts(self) -> list[Part]:

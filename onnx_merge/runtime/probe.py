@@ -1,6 +1,7 @@
 """Runs a net to learn its shapes and constants. Dataflow proves which hold at any size; a second run may refute."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -116,6 +117,20 @@ def unlike_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
         if sum(x.size for x in other.values()) <= most and shapes not in tried:
             tried.append(shapes)
             yield other
+
+
+def safe_feeds(engine: Engine, net: Net, feeds: Iterable[Feed]) -> list[Feed]:
+    """Those `feeds` on which no pool leaves an empty picture. On one, onnxruntime's blocked kernels end the process."""
+    pools = [node.outputs[0] for node in net.nodes.values() if node.op in ("MaxPool", "AveragePool")]
+    if not pools:
+        return list(feeds)
+    safe = []
+    for feed in feeds:
+        with suppress(RunError):
+            (pictures,) = Stages(engine, net, [Batch.of(feed)], pools, optimise=False).fetch(pools)
+            if all(0 not in pictures[name].shape[2:] for name in pools):
+                safe.append(feed)
+    return safe
 
 
 def _odd(size: int) -> int:

@@ -243,3 +243,9 @@ def test_groups_of_eights_stay_float_where_only_avx2_makes_them_fast():
     model = build("(float[N,48,14,14] x) => (float[N,48,14,14] y)", body, w=(48, 24, 3, 3))
     written, _ = Run(model, normal(8, 48, 14, 14), timed=True).written()
     assert not kernels(written)["QLinearConv"]
+
+
+def test_an_output_that_only_a_depthwise_conv_writes_is_judged():
+    model = build("(float[N,32,8,8] x) => (float[N,64,4,4] y)", "y = Conv<group=32>(x, w)", w=(64, 1, 5, 5))
+    report = compress(model, data=normal(64, 32, 8, 8), quantize=True, effort="quick").report
+    assert 0 < report.output_errors["y"] < 0.02

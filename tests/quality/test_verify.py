@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import build, normal
 
-from onnx_merge import GateError, ModelError
+from onnx_merge import GateError, ModelError, compress
 from onnx_merge.analysis.model import analyse
 from onnx_merge.graph.surgery import Student
 from onnx_merge.io.load import load
@@ -85,3 +85,11 @@ def test_wrong_int8_does_not_hide_behind_the_loss_of_pruning():
     check(pooling(0), pooling(0.3), False, int8=pooling(0.32), data=PICTURES)
     with pytest.raises(GateError, match="at the data's size"):
         check(pooling(0), pooling(0.3), False, int8=pooling(0.32, counts_padding=True), data=PICTURES)
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_a_size_at_which_a_pool_leaves_nothing_is_not_tried(pool):
+    body = f"a = Conv(x, w1) r = Relu(a) z = {pool}<kernel_shape=[4,4]>(r) y = Conv(z, w2)"
+    model = build("(float[N,4,H,W] x) => (float[N,8,?,?] y)", body, w1=(32, 4, 3, 3), w2=(8, 32, 1, 1))
+    result = compress(model, data=normal(20, 4, 16, 16), retention=0.5, effort="quick", max_error=np.inf)
+    assert result.report.groups[0].width_after == 16
