@@ -17,8 +17,8 @@ import numpy as np
 import onnx
 from joblib import cpu_count
 
+from onnx_merge.costs.stopwatch import latencies
 from onnx_merge.runtime.engine import Engine
-from onnx_merge.runtime.latency import latencies
 
 if len(sys.argv) < 3:
     sys.exit(__doc__)

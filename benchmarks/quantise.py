@@ -21,8 +21,8 @@ import onnx
 from joblib import cpu_count
 from onnxruntime import quantization as q
 
+from onnx_merge.costs.stopwatch import latencies
 from onnx_merge.runtime.engine import Engine
-from onnx_merge.runtime.latency import latencies
 
 SAMPLES = 256  # for the static ranges
 

@@ -154,7 +154,7 @@ def _run(
     # numpy and scipy each bring an OpenBLAS, whose idle threads would spin for 2²⁶ cycles while the other works.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from . import api
-    from .data import folder
+    from .data.readers import folder
     from .io.locate import locate
     from .io.save import check_apart, check_writable, staged
 

@@ -8,20 +8,19 @@ import numpy as np
 
 from .analysis.judging import convene, timed_feed
 from .analysis.model import Analysis, analyse, open_scopes
+from .costs import census
+from .costs.timer import Timer
 from .data.calibration import Calibration
 from .data.copies import originals
 from .data.synthetic.levels import infer_levels
 from .data.synthetic.synthesis import Synthesiser
 from .errors import GateError, ModelError, UsageError
-from .graph import census
-from .graph.groups import Structure
-from .graph.interface import differences
-from .graph.scopes.structure import FlatStructure
+from .graph.core.interface import differences
+from .graph.units.groups import Structure
 from .io.load import Loaded, ModelSource, load
 from .options import Options
 from .quality.folded import pair_outputs
 from .quality.pairing import Pairing, pair_up
-from .quality.timing import Bench
 from .quality.verify import COUNTING
 from .report import build
 from .report.document import Report
@@ -31,6 +30,7 @@ from .runtime.probe import batching_engine, observe
 from .runtime.runner import Runner
 from .runtime.samples import Samples
 from .settings import SETTINGS
+from .subgraphs.structure import FlatStructure
 
 COMPRESSING = "retention params macs max_error speedup plan quantize method sparsity keep layer round_to"
 STORED = 16  # times the memory cap: the most of the original's outputs that wait on disk, unless --samples asks
@@ -60,20 +60,20 @@ def compare(source: ModelSource, options: Options, engine: Engine, other: ModelS
             "the outputs hold no scores or other floats, and the two models reach their decisions in different ways, "
             "so no error can be measured; export both with their scores"
         )
-    bench, data = Bench(engine, loaded, timed_feed(model), 1), _samples(model, options)
+    timer, data = Timer(engine, loaded, timed_feed(model), 1), _samples(model, options)
     paired = replace(model, runner=_runner(model, second, pairing, engine), parts=pairing.parts, second_stage=None)
-    jury = convene(paired, bench, pairing.net, data, options, {})
-    verdict = jury.verdict(pairing.other)
+    evaluator = convene(paired, timer, pairing.net, data, options, {})
+    verdict = evaluator.verdict(pairing.other)
     if options.max_drop and verdict.refusal:
         raise GateError(verdict.refusal.reason)
 
     before, after = (Size(census.params(side), census.macs(side)) for side in (flat[0] or first, flat[1] or second))
     report = build.blank(loaded, options, before, replace(before))
     report.other, report.after, after.bytes = Other(*build.identity(rival)), after, rival.bytes
-    build.add_verdict(report, jury.task, verdict, replace(data, validation=Samples([])), model.real)
-    build.add_figures(report, jury.judge, pairing.other, model.real)
+    build.add_verdict(report, evaluator.task, verdict, replace(data, validation=Samples([])), model.real)
+    build.add_figures(report, evaluator.judge, pairing.other, model.real)
     report.remarks = _remarks(pairing, len(model.real or ()), data)
-    (before.latency_ms, after.latency_ms), ratio = bench.latencies(Bench(engine, rival, feed, 1).original)
+    (before.latency_ms, after.latency_ms), ratio = timer.latencies(Timer(engine, rival, feed, 1).original)
     report.latency_ratio, report.seconds = list(ratio), perf_counter() - started
     return report
 

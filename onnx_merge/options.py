@@ -12,11 +12,45 @@ from typing import Any
 from .errors import UsageError
 from .settings import EFFORTS
 
-METHODS = ("auto", "m-av", "m-logit", "l1", "l2", "random")
 CLUSTERINGS = ("weight", "activation")
 TASKS = ("classification", "regression", "embedding", "detection", "segmentation", "language")
 MOVES = ("narrow", "factor", "tokens", "blocks")
 MAX_SAMPLES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to narrow groups, as `--method` names it: the default, or one from the neuron merging paper."""
+
+    name: str
+    recovers: bool = False  # whether it ranks by the loss, and then refits and distils; only then may other moves join
+    merges: bool = False  # whether it clusters units, and replaces each cluster by one unit
+    regresses: bool = False  # whether that unit is fitted to the cluster's activations, and not averaged from weights
+    norm: int | None = None  # the order of the weight norm that a baseline ranks by; the random baseline has none
+
+
+AUTO = Method("auto", recovers=True)
+_PAPER_METHODS = [
+    Method("m-av", merges=True),
+    Method("m-logit", merges=True, regresses=True),
+    Method("l1", norm=1),
+    Method("l2", norm=2),
+    Method("random"),
+]
+METHODS = {method.name: method for method in [AUTO, *_PAPER_METHODS]}
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The options that say where the samples are, and how to read them."""
+
+    data: Any = None
+    labels: Any = None
+    tokenizer: str | os.PathLike[str] | None = None
+    text: Sequence[str] = ()
+    samples: int | None = None
+    image_mean: Sequence[float] | None = None
+    image_std: Sequence[float] | None = None
 
 
 @dataclass
@@ -66,6 +100,15 @@ class Options:
         options._normalise()
         options._check()
         return options
+
+    @property
+    def narrowing(self) -> Method:
+        """The method that `method` names."""
+        return METHODS[self.method]
+
+    @property
+    def reading(self) -> DataOptions:
+        return DataOptions(**{option.name: getattr(self, option.name) for option in fields(DataOptions)})
 
     @property
     def budgets(self) -> dict[str, float]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import SAMPLES, run
 
-from onnx_merge.runtime import latency
+from onnx_merge.costs import stopwatch as latency
 from onnx_merge.settings import EFFORTS
 
 

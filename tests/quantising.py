@@ -14,13 +14,13 @@ from moves import brief
 from onnx_merge.analysis.judging import gather
 from onnx_merge.analysis.model import analyse
 from onnx_merge.analysis.reduction import reduce
-from onnx_merge.graph.export import export
+from onnx_merge.costs.timer import Timer
+from onnx_merge.graph.core.export import export
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.passes.quantize import Quantiser, check, speed
-from onnx_merge.planning.builder import Builder
+from onnx_merge.planning.builder import StudentBuilder
 from onnx_merge.planning.planner import Planner
-from onnx_merge.quality.timing import Bench
 from onnx_merge.quality.verify import verify
 from onnx_merge.runtime.engine import Engine
 
@@ -44,15 +44,15 @@ class Run:
         with brief():
             self.model = model = analyse(self.loaded.net, Engine(), options)
             check(structure := model.structure)
-            self.bench = Bench(Engine(), self.loaded, model.feeds[0], 1)
-            data, self.jury = gather(model, self.bench, options, lossy=True)
+            self.timer = Timer(Engine(), self.loaded, model.feeds[0], 1)
+            data, self.evaluator = gather(model, self.timer, options, lossy=True)
             self.student, _, moves = reduce(model, options)
-            builder = Builder(structure, model.runner, self.student, moves, data, self.jury, options)
+            builder = StudentBuilder(structure, model.runner, self.student, moves, data, self.evaluator, options)
             if options.budgets:
-                (self.student,) = next(Planner(builder, moves, self.jury, self.bench, options).attempts())
-            self.study, self.net = builder.study, self.student.net
+                (self.student,) = next(Planner(builder, moves, self.evaluator, self.timer, options).attempts())
+            self.stats, self.net = builder.stats, self.student.net
         with nullcontext() if timed else always_faster():
-            self.quantiser = Quantiser(self.study, self.net, keep)
+            self.quantiser = Quantiser(self.stats, self.net, keep)
 
     def exported(self):
         """The model with all that can be in int8, unchecked."""
@@ -62,9 +62,9 @@ class Run:
         """The model, which passes the final checks and is close to the float one, and the layers that stay float."""
         net, actions = self.quantiser.apply(loss)
         content = verify(
-            self.model.structure, self.bench, replace(self.student, int8=net), self.model.feeds, False
+            self.model.structure, self.timer, replace(self.student, int8=net), self.model.feeds, False
         ).content
-        assert self.jury.validation.distance(net).error < self.jury.validation.distance(self.net).error + 0.15
+        assert self.evaluator.validation.distance(net).error < self.evaluator.validation.distance(self.net).error + 0.15
         return onnx.load_from_string(content) if content else export(net).whole(), [a.name for a in actions[1:]]
 
 

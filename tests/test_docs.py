@@ -14,7 +14,10 @@ from onnx_merge.cli import main
 
 ROOT = SAMPLES.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ORDER = "cli api comparison pipeline analysis report planning passes recovery quality data io runtime graph methods"
+ORDER = (
+    "cli api comparison pipeline analysis report planning passes recovery quality costs subgraphs data io runtime "
+    "graph methods"
+)
 
 
 def blocks(language):

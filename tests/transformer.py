@@ -6,9 +6,9 @@ import numpy as np
 from helpers import build, normal
 from onnx import helper
 
-from onnx_merge.graph.groups import Structure
-from onnx_merge.graph.inputs import describe
-from onnx_merge.graph.net import Net
+from onnx_merge.graph.core.inputs import describe
+from onnx_merge.graph.core.net import Net
+from onnx_merge.graph.units.groups import Structure
 from onnx_merge.io.load import load
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.probe import observe

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from ..arrays import Array, generator
 from ..data.calibration import Calibration, Probes
 from ..data.neighbours import neighbours
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..methods import windows
 from ..options import Options
 from ..progress import announce

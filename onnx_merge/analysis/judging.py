@@ -5,27 +5,27 @@ from dataclasses import replace
 from math import prod
 
 from ..arrays import Array, Feed
+from ..costs.timer import Timer
 from ..data.calibration import Calibration, calibrate, for_lossless
 from ..data.copies import without_copies
-from ..data.joining import Joiner
 from ..data.synthetic.synthesis import Synthesiser
 from ..errors import ModelError
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..options import Options
+from ..quality.evaluator import Evaluator
 from ..quality.folded import FoldedJury, pair_outputs
 from ..quality.judge import Reference
-from ..quality.jury import Jury
 from ..quality.labels import Labels, match
 from ..quality.parts import Part
 from ..quality.score import Custom, Measured, Scorer, check_count
-from ..quality.timing import Bench
 from ..runtime.samples import Samples
 from ..settings import EFFORTS
+from ..subgraphs.joining import Joiner
 from .balancing import Balancer
 from .model import Analysis
 
 
-def gather(model: Analysis, bench: Bench, options: Options, lossy: bool) -> tuple[Calibration, Jury]:
+def gather(model: Analysis, timer: Timer, options: Options, lossy: bool) -> tuple[Calibration, Evaluator]:
     """The samples that the model's layers are fitted to, and the judges of the result."""
     structure, runner, parts = model.structure, model.runner, model.parts
     vectors = [part for part in parts if part.cells == 1 and prod(structure.seen.shape[part.name]) > 1]
@@ -33,7 +33,7 @@ def gather(model: Analysis, bench: Bench, options: Options, lossy: bool) -> tupl
     maker = Synthesiser(structure, runner, model.inputs, scores[0] if len(scores) == 1 else None, options.seed)
     if not model.opened:
         data, shares = _samples(maker, model, model, structure.net, options, lossy)
-        return data, convene(model, bench, structure.net, data, options, shares)
+        return data, convene(model, timer, structure.net, data, options, shares)
     whole, flat = model.opened.whole, model.opened.structure.flat
     joiner = Joiner(model.opened.routes, flat.input)
     ends = pair_outputs(whole.structure, whole.structure, model.opened.structure, whole.runner.engine, whole.feeds[0])
@@ -42,8 +42,8 @@ def gather(model: Analysis, bench: Bench, options: Options, lossy: bool) -> tupl
     judged = replace(whole, parts=ends.parts)
     data, shares = _samples(maker, model, judged, ends.net, options, lossy, joiner.adapt)
     flat_data = replace(data, families=data.families[:1], guide=None, probes=None)
-    inner = Jury(runner, flat.net, parts, flat_data, Options(task=options.task), None)
-    outer = convene(judged, bench, ends.net, joiner.own(data), options, shares)
+    inner = Evaluator(runner, flat.net, parts, flat_data, Options(task=options.task), None)
+    outer = convene(judged, timer, ends.net, joiner.own(data), options, shares)
     borrowed = [
         Reference(whole.runner.engine, ends.net, [p.name for p in ends.parts], whole.runner.batches(x))
         for x in joiner.borrowed(data)
@@ -85,20 +85,20 @@ def _samples(
 
 
 def convene(
-    model: Analysis, bench: Bench, net: Net, data: Calibration, options: Options, shares: Mapping[Part, Array]
-) -> Jury:
+    model: Analysis, timer: Timer, net: Net, data: Calibration, options: Options, shares: Mapping[Part, Array]
+) -> Evaluator:
     """With the user's score, if there is one. `net` is the original, and computes the model's parts."""
     runner, labels = model.runner, None
     scorer: Scorer | None = None
     if model.real and model.real.labels is not None:
         labels = match(runner, net, model.parts, model.real, options.task == "classification")
     if options.score:
-        scorer = Custom(options.score, bench.open, net)
+        scorer = Custom(options.score, timer.open, net)
     elif labels or options.max_drop:
         _check_count(data, labels, options.max_drop)
         if labels:
             scorer = Measured(runner, net, labels, data.validation, data.test, bool(options.max_drop))
-    return Jury(runner, net, model.parts, data, options, scorer, shares, model.second_stage)
+    return Evaluator(runner, net, model.parts, data, options, scorer, shares, model.second_stage)
 
 
 def _check_count(data: Calibration, labels: Labels | None, limit: float | None) -> None:

@@ -7,24 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Feed
-from ..data import positions, shapes
-from ..data.read import read
-from ..data.routes import Routes, is_switch
+from ..costs import counts as cost
+from ..costs.pricing import Cost
+from ..data.readers import positions
+from ..data.readers.read import read
+from ..data.synthetic import shapes
 from ..data.tokens import is_derived
 from ..errors import DataError, ModelError
-from ..graph import cost, recurrence
-from ..graph.export import export
-from ..graph.groups import Structure
-from ..graph.inputs import Input, describe
-from ..graph.net import Net
-from ..graph.observed import Observed
-from ..graph.restate import restate
-from ..graph.scopes.flatten import Flat
-from ..graph.scopes.structure import FlatStructure
-from ..graph.scopes.tree import Tree, opens
-from ..graph.selection import selecting, selection_depths
-from ..graph.surgery import Action
-from ..methods.cost import Cost
+from ..graph.core.export import export
+from ..graph.core.inputs import Input, describe
+from ..graph.core.net import Net
+from ..graph.rewrites import recurrence
+from ..graph.rewrites.canonical import canonicalise
+from ..graph.shapes.observed import Observed
+from ..graph.shapes.selection import selecting, selection_depths
+from ..graph.units.groups import Structure
+from ..graph.units.student import Action
 from ..options import Options
 from ..passes.lossless.unread import drop_unread
 from ..passes.quantize.prepare import LEAST_OPSET
@@ -36,6 +34,10 @@ from ..runtime.probe import batching_engine, observe, safe_feeds, unlike_sizes
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import Effort
+from ..subgraphs.flatten import Flat
+from ..subgraphs.routes import Routes, is_switch
+from ..subgraphs.structure import FlatStructure
+from ..subgraphs.tree import Tree, opens
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,11 @@ def analyse(net: Net, engine: Engine, options: Options, folder: Path | None = No
     rng = np.random.default_rng(options.seed)
     if options.data is not None:
         announce("Reading the data")
-        real = read(options, inputs, rng, folder)
+        real = read(options.reading, inputs, rng, folder)
         real.digest  # noqa: B018 (reads every sample once, so that a bad one is found before the work starts)
     announce("Analysing the graph")
     feed, seen, other = _observe(engine, net, inputs, real, rng)
-    while plain := restate(net, seen):
+    while plain := canonicalise(net, seen):
         seen, other = observe(engine, net := plain, inputs, feed)
     structure, done = Structure(net, seen, selections), []
     macs = cost.macs(structure).whole
@@ -107,7 +109,7 @@ def open_scopes(model: Analysis, engine: Engine, options: Options) -> Analysis |
     feed = {flat.input(name, at): x for at, route in found for name, x in route.example.items()}
     inputs = [replace(spec, name=flat.input(spec.name, at)) for at, _ in found for spec in model.inputs]
     seen = observe(engine, flat.net, inputs, feed)[0]
-    while plain := restate(flat.net, seen):
+    while plain := canonicalise(flat.net, seen):
         flat.net, seen = plain, observe(engine, plain, inputs, feed)[0]
     if apart := recurrence.parted(flat.net):
         flat.net, seen = apart, observe(engine, apart, inputs, feed)[0]

@@ -1,9 +1,10 @@
 """Reduces the model exactly, and finds what the moves may do to the rest."""
 
-from ..graph import growth
-from ..graph.groups import Group
-from ..graph.net import Net
-from ..graph.surgery import Student, narrow
+from ..graph.core.net import Net
+from ..graph.units import growth
+from ..graph.units.groups import Group
+from ..graph.units.student import Student
+from ..graph.units.surgery import narrow
 from ..options import Options
 from ..passes.lossless import reduce as lossless
 from ..passes.sparsify import sparsify

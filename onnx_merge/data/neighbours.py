@@ -5,7 +5,7 @@ import numpy as np
 from ..arrays import Feed, Store
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
-from .shapes import image_axis
+from .synthetic.shapes import image_axis
 from .variations import is_flag, stored, vary
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array
-from ..graph.inputs import Input
+from ..graph.core.inputs import Input
 from ..runtime.masks import is_mask
 
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)

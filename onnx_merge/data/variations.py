@@ -8,7 +8,7 @@ from ..arrays import Array, Feed, Store
 from ..runtime.masks import is_mask, real_tokens
 from ..runtime.samples import Block
 from ..settings import SETTINGS
-from .shapes import image_axis
+from .synthetic.shapes import image_axis
 
 
 def is_flag(name: str, x: Array) -> bool:

@@ -14,10 +14,10 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from ..arrays import Array, Lazy
 from ..errors import ModelError, one_line
-from ..graph.defaults import assemble
-from ..graph.export import embedded_tensors, export
-from ..graph.net import Net, subgraphs
-from ..graph.scopes.functions import inlined
+from ..graph.core.defaults import assemble
+from ..graph.core.export import embedded_tensors, export
+from ..graph.core.net import Net, subgraphs
+from ..graph.rewrites.functions import inlined
 from ..settings import SETTINGS
 from .locate import locate
 from .validate import check_structure

@@ -11,7 +11,7 @@ from pathlib import Path
 from onnx import external_data_helper
 
 from ..errors import OutputError, UsageError
-from ..graph.export import Parts
+from ..graph.core.export import Parts
 
 ALIGNMENT = 2**16  # lets onnxruntime map each tensor on every platform
 SMALLEST_EXTERNAL = 2**12

@@ -9,8 +9,8 @@ import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
 from ..errors import ModelError, one_line
-from ..graph.export import Parts
-from ..graph.net import nested
+from ..graph.core.export import Parts
+from ..graph.core.net import nested
 
 _REJECTED = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _UNCHECKED = "onnx_merge.unchecked"  # a domain of which the checker knows nothing

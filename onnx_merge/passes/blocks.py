@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array, Lazy
-from ..graph.cost import overhead
-from ..graph.groups import Structure
-from ..graph.layers import Layer
-from ..graph.net import Node
-from ..graph.surgery import Action, Student
-from ..graph.surroundings import Surroundings
+from ..costs.counts import overhead
+from ..costs.pricing import Offer
+from ..graph.core.net import Node
+from ..graph.layers.layer import Layer
+from ..graph.layers.surroundings import Surroundings
+from ..graph.units.groups import Structure
+from ..graph.units.student import Action, Student
 from ..methods import windows
-from ..methods.cost import Offer
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
 from ..runtime.rows import Sampler, joined
 from ..settings import SETTINGS
 from .move import Move
@@ -56,10 +56,10 @@ class Blocks(Move):
         needed = set(net.upstream(shared))
         return [node for node in nodes if node not in needed]
 
-    def predict(self, study: Study) -> list[Change]:
-        self._means, changes, teacher, rng = {}, [], study.teacher(unseen=True), study.fitting.rng("blocks")
+    def predict(self, stats: TeacherStats) -> list[Change]:
+        self._means, changes, teacher, rng = {}, [], stats.teacher(unseen=True), stats.fitting.rng("blocks")
         for layer, offer in zip(self._branches, self.offers):
-            fisher, (table, bias) = study.fishers[layer], layer.read(study.net)
+            fisher, (table, bias) = stats.fishers[layer], layer.read(stats.net)
             sampler = Sampler(
                 self._structure, layer, teacher.batches, SETTINGS.least_rows // 4, layer.units, rng, fisher.importance
             )

@@ -11,18 +11,18 @@ from math import prod
 import numpy as np
 
 from ..arrays import Array
-from ..graph.cost import tables
-from ..graph.groups import Structure
-from ..graph.layers import Layer
-from ..graph.splitting import split_embedding
-from ..graph.surgery import Action, Student
-from ..graph.tables import Table
+from ..costs.pricing import Offer
+from ..graph.layers.layer import Layer
+from ..graph.layers.readers import tables
+from ..graph.layers.splitting import split_embedding
+from ..graph.layers.tables import Table
+from ..graph.units.groups import Structure
+from ..graph.units.student import Action, Student
 from ..methods import lowrank, solve, windows
-from ..methods.cost import Offer
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.masks import real_tokens
 from ..runtime.rows import Sampler, joined
-from ..runtime.stages import Stages
 from ..settings import SETTINGS
 from .move import Move
 from .scaling import Change
@@ -47,14 +47,14 @@ class Embedding(Move):
         self.offers = list(self._tables.values())
         self.notes = [f"the embedding '{table.lookups[0].name}' can be factorised" for table in self._tables]
 
-    def predict(self, study: Study) -> list[Change]:
+    def predict(self, stats: TeacherStats) -> list[Change]:
         self._factors, changes = {}, []
-        fishers = study.measure([x for table in self._tables for x in table.lookups]) if self._tables else {}
+        fishers = stats.measure([x for table in self._tables for x in table.lookups]) if self._tables else {}
         for table, offer in self._tables.items():
             lead, eye = table.lookups[0], np.eye(table.lookups[0].units)
-            rows = study.net.array(lead.weight_name(study.net)).astype(np.float32)
-            uses = [(_counts(study, lookup), fishers[lookup].weigh(eye)) for lookup in table.lookups]
-            counts, root = _blend(rows, uses + [_scoring(study, layer) for layer in table.layers])
+            rows = stats.net.array(lead.weight_name(stats.net)).astype(np.float32)
+            uses = [(_counts(stats, lookup), fishers[lookup].weigh(eye)) for lookup in table.lookups]
+            counts, root = _blend(rows, uses + [_scoring(stats, layer) for layer in table.layers])
             weighted = rows * np.sqrt(counts / counts.mean(), dtype=np.float32)[:, None]
             factors = self._factors[table] = lowrank.factorise(eye, root, weighted, offer.sizes[-2])
             offer.loss, rank = np.append(factors.loss[offer.sizes[:-1]], 0), offer.sizes[len(offer.sizes) // 2 - 1]
@@ -75,22 +75,22 @@ class Embedding(Move):
                 student.actions.append(Action(self.name, table.lookups[0].name, f"rank {rank}"))
 
 
-def _counts(study: Study, lookup: Layer) -> Array:
-    counts, teacher = np.zeros(lookup.inputs), study.teacher(unseen=True)
-    for values in Stages(teacher.engine, study.net, teacher.batches, []).fetch([lookup.input]):
+def _counts(stats: TeacherStats, lookup: Layer) -> Array:
+    counts, teacher = np.zeros(lookup.inputs), stats.teacher(unseen=True)
+    for values in LayerwiseRunner(teacher.engine, stats.net, teacher.batches, []).fetch([lookup.input]):
         ids, mask = values[lookup.input], real_tokens(values)
         np.add.at(counts, ids if mask is None or mask.shape != ids.shape else ids[mask > 0], 1)
     # Good-Turing: the ids that the samples lack are together about as common as those that they hold once.
     return counts + max((counts == 1).sum(), 0.1 * counts.sum()) / len(counts)
 
 
-def _scoring(study: Study, layer: Layer) -> tuple[Array, Array]:
+def _scoring(stats: TeacherStats, layer: Layer) -> tuple[Array, Array]:
     """For a tied output layer: how much each id's row matters, and a root of the weight of each direction in a row."""
-    fisher, teacher, rng = study.fishers[layer], study.teacher(unseen=True), study.fitting.rng("embedding")
-    sampler = Sampler(study.structure, layer, teacher.batches, SETTINGS.least_rows // 2, layer.inputs, rng)
+    fisher, teacher, rng = stats.fishers[layer], stats.teacher(unseen=True), stats.fitting.rng("embedding")
+    sampler = Sampler(stats.structure, layer, teacher.batches, SETTINGS.least_rows // 2, layer.inputs, rng)
     found = teacher.fetch([layer.input, layer.output], sampler.count)
     x = joined([windows.rows(values[layer.input], layer.kernel.in_axis, sampler.choose(values)) for values in found])
-    energy = fisher.diagonal(layer.units) * np.square(layer.scale(study.net)) + 1e-30
+    energy = fisher.diagonal(layer.units) * np.square(layer.scale(stats.net)) + 1e-30
     moments = solve.product(x, x) / len(x)
     moments += np.diag(SETTINGS.factor_floor * moments.diagonal() + 1e-30)
     return energy + SETTINGS.fisher_floor * energy.mean(), solve.cholesky(moments).T * energy.sum() ** 0.5

@@ -9,18 +9,18 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array, Store
-from ..graph.cost import borrowed_weights, start
-from ..graph.groups import Structure
-from ..graph.layers import Layer
-from ..graph.sharing import Weight
-from ..graph.splitting import split
-from ..graph.surgery import Action, Student
+from ..costs.counts import start
+from ..costs.pricing import Offer
+from ..graph.layers.layer import Layer
+from ..graph.layers.readers import borrowed_weights
+from ..graph.layers.sharing import Weight
+from ..graph.layers.splitting import split
+from ..graph.units.groups import Structure
+from ..graph.units.student import Action, Student
 from ..methods import lowrank, solve, windows
-from ..methods.allocate import BLOCK
-from ..methods.cost import Offer
 from ..recovery.fisher import Fisher
 from ..recovery.pooling import pooled
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
 from ..runtime.rows import Sampler, input_rows, joined
 from ..settings import SETTINGS, Effort
 from .move import Move
@@ -53,7 +53,7 @@ class Factor(Move):
         taps, across = lead.kernel.window.taps, _across(lead)
         units, inputs = (int(mask.sum()) for mask in self._structure.masks(lead, self._alive))
         ranks = np.arange(8, min(units * across, inputs * taps // across), 8)
-        ranks = ranks[(ranks % BLOCK == 0) | ((ranks <= 128) & (not lead.kernel.window.size))]
+        ranks = ranks[(ranks % 16 == 0) | ((ranks <= 128) & (not lead.kernel.window.size))]
         kinds, saved = {}, np.zeros(len(ranks))
         for layer in weight.uses:
             cells = np.prod(shape[layer.output]) / layer.units
@@ -71,12 +71,12 @@ class Factor(Move):
         shares = {name: {key: left(*own[name]) for key, own in kinds.items()} for name in kinds[lead.key]}
         return Offer(np.append(ranks, lead.units * across), shares)
 
-    def predict(self, study: Study) -> list[Change]:
-        self._fishers = {weight: study.fisher_of(weight) for weight in self._weights}
-        changes, store, teacher, rng = [], Store(), study.teacher(unseen=True), study.fitting.rng("factor")
+    def predict(self, stats: TeacherStats) -> list[Change]:
+        self._fishers = {weight: stats.fisher_of(weight) for weight in self._weights}
+        changes, store, teacher, rng = [], Store(), stats.teacher(unseen=True), stats.fitting.rng("factor")
 
         def draw(layer: Layer, uses: int) -> tuple[Sampler, list[Array]]:
-            columns, importance = layer.inputs * layer.kernel.window.taps, study.fishers[layer].importance
+            columns, importance = layer.inputs * layer.kernel.window.taps, stats.fishers[layer].importance
             wanted = -(-max(SETTINGS.least_rows // 2, 8 * min(columns, layer.units)) // uses)
             sampler = Sampler(self._structure, layer, teacher.batches, wanted, columns * uses, rng, importance)
             found = teacher.fetch([layer.input, layer.output], sampler.count)
@@ -84,14 +84,14 @@ class Factor(Move):
             return sampler, [joined(rows)]
 
         layers = [layer for layer, weight in self._structure.weights.items() if weight in self._weights]
-        for pool in pooled(study, layers, draw, "Factorising"):
+        for pool in pooled(stats, layers, draw, "Factorising"):
             weight, layer, x, offer = pool.weight, pool.weight.lead, pool.tables[0], self._weights[pool.weight]
-            table, rank = weight.read(study.net)[0], int(offer.sizes[len(offer.sizes) // 2 - 1])
+            table, rank = weight.read(stats.net)[0], int(offer.sizes[len(offer.sizes) // 2 - 1])
             means = [x.mean(0)] if weight.uniform else pool.centre(x)
             factors = _factors(layer, table, self._fishers[weight], np.ones(layer.units, bool), x, pool.weights, rank)
             offer.loss = np.append(factors.loss[offer.sizes[:-1]], 0)
             change = windows.flat(table) - _joined(layer, factors.second @ factors.first)
-            edits = effects_on_uses(study.net, weight, store.keep(change), np.array([change @ mean for mean in means]))
+            edits = effects_on_uses(stats.net, weight, store.keep(change), np.array([change @ mean for mean in means]))
             changes.append(Change(offer, factors.loss[rank], f"factor {_across(layer) > 1}", edits))
         return changes
 

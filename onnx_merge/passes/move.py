@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..arrays import Array
-from ..graph.surgery import Student
-from ..methods.cost import Offer
-from ..recovery.study import Study
+from ..costs.pricing import Offer
+from ..graph.units.student import Student
+from ..recovery.teacher import TeacherStats
 from .scaling import Change
 
 
@@ -16,7 +16,7 @@ class Move:
     refusals: Sequence[str] = ()  # those of them that a finished run still shows
     late = False  # whether it comes after the refit, which pairs the student's rows with the teacher's
 
-    def predict(self, study: Study) -> list[Change]:
+    def predict(self, stats: TeacherStats) -> list[Change]:
         """Returns trial changes, whose measured effect makes the losses comparable with those of other moves."""
         raise NotImplementedError
 

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array, Lazy
-from ..graph.layers import Layer
-from ..graph.net import Net
-from ..graph.sharing import Weight
+from ..costs.pricing import Offer
+from ..graph.core.net import Net
+from ..graph.layers.layer import Layer
+from ..graph.layers.sharing import Weight
 from ..methods import windows
-from ..methods.cost import Offer
 from ..recovery.fisher import gradients
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
 from ..runtime.rows import input_rows, token_weights
 from ..settings import SETTINGS
 
@@ -47,15 +47,15 @@ def effects_on_uses(net: Net, weight: Weight, change: Lazy, means: Array) -> dic
     return {layer: partial(effect, gain, mean) for uses, gain, mean in sets for layer in uses}
 
 
-def calibrate(study: Study, changes: Sequence[Change]) -> None:
+def calibrate(stats: TeacherStats, changes: Sequence[Change]) -> None:
     """Scale each offer's losses to the measured effect of its change."""
     if len(changes) < 2:
         return
-    fitting, runner, keys = study.fitting, study.fitting.runner, np.array(list(study.structure.layers))
+    fitting, runner, keys = stats.fitting, stats.fitting.runner, np.array(list(stats.structure.layers))
     batches = runner.batches(fitting.samples[-fitting.probes :], runner.backward_size, trim=True)
     effects = [np.zeros((len(changes), batch.size)) for batch in batches]
     layers = dict.fromkeys(layer for change in changes for layer in change.edits)
-    for number, layer, g, values in gradients(fitting, study.net, layers, batches, "scaling"):
+    for number, layer, g, values in gradients(fitting, stats.net, layers, batches, "scaling"):
         x = values[layer.input] if layer.op == "Gather" else input_rows(layer, values[layer.input], g.shape, None)
         rows, real = windows.rows(g, layer.kernel.out_axis), token_weights(layer, g, values)
         for at, edit in ((at, change.edits[layer]) for at, change in enumerate(changes) if layer in change.edits):

@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 
 from ..arrays import Array
-from ..graph.groups import Group, Structure
-from ..graph.kernels import kernel_of
-from ..graph.net import Net
+from ..graph.core.net import Net
+from ..graph.layers.kernels import kernel_of
+from ..graph.units.groups import Group, Structure
 
 
 def sparsify(structure: Structure, share: float, whole: Collection[Group]) -> Net:

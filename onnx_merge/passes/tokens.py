@@ -5,14 +5,15 @@ from collections.abc import Collection
 import numpy as np
 
 from ..arrays import Array
-from ..graph.cost import node_macs, overhead
-from ..graph.groups import Structure
-from ..graph.layers import Layer
-from ..graph.surgery import Action, Student
+from ..costs.counts import overhead
+from ..costs.pricing import Offer
+from ..graph.layers.layer import Layer
+from ..graph.ops.macs import node_macs
 from ..graph.tokens.encoder import Encoder, find_encoder
-from ..methods.cost import Offer
+from ..graph.units.groups import Structure
+from ..graph.units.student import Action, Student
 from ..progress import track
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
 from ..settings import Effort
 from .move import Move
 from .scaling import Change
@@ -37,7 +38,7 @@ class Tokens(Move):
         added = np.array([found.added(level) for level in levels.tolist()])
         steps = np.array([(np.diff(found.counts(level)) < 0).sum() for level in levels.tolist()])
         spent = Effort.cost(added, 0, NODES * steps)
-        saved = sum(node_macs(structure, structure.net.nodes[key]) * (1 - x[:, 0]) for key, x in shares.items())
+        saved = sum(node_macs(structure.seen, structure.net.nodes[key]) * (1 - x[:, 0]) for key, x in shares.items())
         if not (quicker := (saved > spent) | (levels == 0))[:-1].any():
             self.notes = self.refusals = [
                 "tokens are not merged, since matching them would take more time than it saves"
@@ -48,11 +49,11 @@ class Tokens(Move):
         self.offers = [Offer(levels[quicker], {"macs": shares, "time": shares}, costs)]
         self.notes = [f"its {found.counts(0)[0]} tokens can be merged"]
 
-    def predict(self, study: Study) -> list[Change]:
+    def predict(self, stats: TeacherStats) -> list[Change]:
         """No refit follows, so the loss is measured: at four levels, with a power law between them."""
         for offer in self.offers:
             levels = np.unique(np.ceil(offer.sizes[0] * np.array([0.15, 0.4, 0.7, 1]))).astype(int).tolist()
-            losses = [study.loss(self._encoder.apply(study.net, level)[0]) for level in track("Merging tokens", levels)]
+            losses = [stats.loss(self._encoder.apply(stats.net, level)[0]) for level in track("Merging tokens", levels)]
             curve = np.log(np.maximum.accumulate(np.nan_to_num(losses, nan=1e9, posinf=1e9)) + 1e-30)
             steps = np.log(offer.sizes[:-1])
             offer.loss = np.append(

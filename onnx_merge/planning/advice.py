@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import GateError
 from ..options import MOVES, Options
-from ..quality.jury import Verdict
+from ..quality.evaluator import Verdict
 from .moves import Moves
 
 TRIES = 3  # of milder targets, before a refusal goes without one

@@ -7,21 +7,21 @@ import numpy as np
 
 from ..arrays import Array
 from ..data.calibration import Calibration
-from ..graph.groups import Structure
-from ..graph.surgery import Student
+from ..graph.units.groups import Structure
+from ..graph.units.student import Student
 from ..options import Options
 from ..passes.quantize import Quantiser
-from ..quality.jury import Jury
+from ..quality.evaluator import Evaluator
 from ..recovery.distil import distil
-from ..recovery.loss import Fitting, Loss, find_gaps
+from ..recovery.loss import Fitting, Loss, find_values_without_gradient
 from ..recovery.refit import refit
-from ..recovery.study import Study
+from ..recovery.teacher import TeacherStats
 from ..runtime.runner import Runner
 from ..settings import EFFORTS, SETTINGS
 from .moves import Moves
 
 
-class Builder:
+class StudentBuilder:
     def __init__(
         self,
         structure: Structure,
@@ -29,24 +29,24 @@ class Builder:
         start: Student,
         moves: Moves,
         data: Calibration,
-        jury: Jury,
+        evaluator: Evaluator,
         options: Options,
     ) -> None:
         """`start` has all its units still."""
-        self._start, self._moves, self._jury, self._options = start, moves, jury, options
-        gaps = find_gaps(structure, runner, jury.task) if options.method == "auto" else {}
+        self._start, self._moves, self._evaluator, self._options = start, moves, evaluator, options
+        gaps = find_values_without_gradient(structure, runner, evaluator.task) if options.method == "auto" else {}
         self.remarks = [
             f"{op} has no gradient, so the layers before it are fitted to the original's values there"
             for op in sorted({node.op for node in gaps.values()})
         ]
-        loss = Loss.of(jury.task, jury.guide, data.real > 0)
+        loss = Loss.of(evaluator.task, evaluator.guide, data.real > 0)
         loss = loss.including({name: 1 / len(gaps) for name in gaps}, structure, runner, data.fitting)
         fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
-        self.study = Study(structure, start.net, fitting, jury.guide)
+        self.stats = TeacherStats(structure, start.net, fitting, evaluator.guide)
 
     def applied(self, choice: Array, fitted: bool = True) -> Student:
         """Unless `fitted`, only its shapes are right, which is enough to time it."""
-        structure, options = self.study.structure, self._options
+        structure, options = self.stats.structure, self._options
         student = Student(self._start.net, self._start.alive.copy(), dict(structure.layers))
         student.macs, steps = self._moves.costs["macs"](choice), list(zip(self._moves.moves, self._moves.sizes(choice)))
         for move, sizes in (step for step in steps if not step[0].late):
@@ -54,10 +54,10 @@ class Builder:
         if not fitted:
             for weight, split in student.splits.items():
                 columns = weight.read(student.net)[0][0].size
-                split(self.study.fitting.rng("timing").standard_normal((256, columns), np.float32), None)
+                split(self.stats.fitting.rng("timing").standard_normal((256, columns), np.float32), None)
         elif options.method == "auto":
             ridge = SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5
-            refit(self.study, self._start.alive, student, ridge)
+            refit(self.stats, self._start.alive, student, ridge)
         for move, sizes in (step for step in steps if step[0].late):
             move.apply(student, sizes)
         return student
@@ -66,17 +66,17 @@ class Builder:
         """With a `share` of the training that the effort allows. The paper's methods stay untrained."""
         if self._options.method != "auto":
             return student
-        fitting, macs = self.study.fitting, self._moves.costs["macs"].whole
+        fitting, macs = self.stats.fitting, self._moves.costs["macs"].whole
         work = share * fitting.effort.training(fitting.runner.cost, fitting.real, self._moves.costs["params"].whole)
         cost = student.macs + (student.macs / max(macs, 1)) ** 0.5 * max(fitting.runner.cost - macs, 0)
-        return replace(student, net=distil(fitting, self.study.structure, student, self._jury.checks, work, cost))
+        return replace(student, net=distil(fitting, self.stats.structure, student, self._evaluator.checks, work, cost))
 
     def finished(self, student: Student, loss: float | None = None) -> Iterator[Student]:
         """With `--quantize`, in int8 that adds at most `loss`; then with more and more of it left in float."""
         if not self._options.quantize:
             yield student
             return
-        quantiser, done = Quantiser(self.study, student.net, self._options.keep), None
+        quantiser, done = Quantiser(self.stats, student.net, self._options.keep), None
         for step in range(3):
             net, actions = quantiser.apply((loss or SETTINGS.int8_loss) / 4**step)
             if actions != done:

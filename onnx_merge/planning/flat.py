@@ -7,11 +7,11 @@ from dataclasses import replace
 from onnx import helper
 
 from ..arrays import Array
-from ..graph.groups import Structure
-from ..graph.scopes.structure import FlatStructure
-from ..graph.surgery import Student
+from ..graph.units.groups import Structure
+from ..graph.units.student import Student
 from ..options import Options
-from .builder import Builder
+from ..subgraphs.structure import FlatStructure
+from .builder import StudentBuilder
 
 
 def sparing(structure: Structure, options: Options) -> Options:
@@ -24,13 +24,13 @@ def sparing(structure: Structure, options: Options) -> Options:
     return options
 
 
-class FlatBuilder(Builder):
+class FlatBuilder(StudentBuilder):
     def applied(self, choice: Array, fitted: bool = True) -> Student:
         """A layer that is spared is neither refitted nor trained."""
-        student, structure = super().applied(choice, fitted), self.study.structure
+        student, structure = super().applied(choice, fitted), self.stats.structure
         assert isinstance(structure, FlatStructure)
         for layer in (layer for layer in structure.spared if student.layers.pop(layer.key, None)):
-            (table, bias), (rows, columns) = layer.read(self.study.net), structure.masks(layer, student.alive)
+            (table, bias), (rows, columns) = layer.read(self.stats.net), structure.masks(layer, student.alive)
             if rows.all() and columns.all() and layer.weight_name(student.net) not in student.net.origin:
                 continue
             layer.write(student.net, table[rows][:, columns], bias[rows], exact=True)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from ..graph.cost import time
-from ..graph.groups import Structure
-from ..methods import allocate
-from ..methods.cost import Cost, Pricing
+from ..costs.counts import time
+from ..costs.pricing import Cost, Pricing
+from ..graph.units.groups import Structure
 from ..options import Options
 from ..passes.blocks import Blocks
 from ..passes.embedding import Embedding
@@ -18,6 +17,7 @@ from ..passes.move import Move
 from ..passes.narrow.auto import Auto
 from ..passes.narrow.paper import Paper
 from ..passes.tokens import Tokens
+from . import allocate
 from . import widths as allowed
 
 

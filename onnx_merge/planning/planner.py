@@ -9,24 +9,23 @@ from weakref import ref
 import numpy as np
 
 from ..arrays import Array
+from ..costs import counts as cost
+from ..costs.pricing import Pricing
+from ..costs.timer import Timer
 from ..errors import UsageError
-from ..graph import cost
-from ..graph.net import Net
-from ..graph.surgery import Student
-from ..methods import allocate
-from ..methods.cost import Pricing
+from ..graph.core.net import Net
+from ..graph.units.student import Student
 from ..options import Options
 from ..passes.scaling import calibrate
 from ..progress import announce
-from ..quality.jury import Jury
-from ..quality.timing import Bench
-from . import search
-from .builder import Builder
+from ..quality.evaluator import Evaluator
+from . import allocate, search
+from .builder import StudentBuilder
 from .moves import Moves
 
 
 @dataclass
-class Trial:
+class SearchTrial:
     """One model that a search built."""
 
     macs: float  # a share
@@ -37,11 +36,19 @@ class Trial:
 
 
 class Planner:
-    def __init__(self, builder: Builder, moves: Moves, jury: Jury, bench: Bench, options: Options) -> None:
-        self._builder, self._moves, self._jury, self._bench, self._options = builder, moves, jury, bench, options
-        self._offers, self.trials, self.rebuild = moves.time.offers, list[Trial](), list[str]()
+    def __init__(
+        self, builder: StudentBuilder, moves: Moves, evaluator: Evaluator, timer: Timer, options: Options
+    ) -> None:
+        self._builder, self._moves, self._evaluator, self._timer, self._options = (
+            builder,
+            moves,
+            evaluator,
+            timer,
+            options,
+        )
+        self._offers, self.trials, self.rebuild = moves.time.offers, list[SearchTrial](), list[str]()
         self._given = self._choice() if options.plan else None
-        calibrate(builder.study, [change for move in moves.moves for change in move.predict(builder.study)])
+        calibrate(builder.stats, [change for move in moves.moves for change in move.predict(builder.stats)])
 
     def attempts(self) -> Iterator[Iterator[Student]]:
         """Each gives candidates, the boldest first. Only `--speedup` has several, for a file that proves too slow."""
@@ -55,12 +62,14 @@ class Planner:
                 yield builder.finished(builder.trained(builder.applied(choice)))
         else:
             students = [builder.applied(choice) for choice in self._plans()]
-            best = min(students, key=lambda student: builder.study.loss(student.net)) if students[1:] else students[0]
+            best = min(students, key=lambda student: builder.stats.loss(student.net)) if students[1:] else students[0]
             yield builder.finished(builder.trained(best))
 
     def curve(self) -> list[list[float]]:
         def error(choice: Array) -> float:
-            return self._jury.validation.distance(self._builder.trained(self._builder.applied(choice), 1 / 3).net).error
+            return self._evaluator.validation.distance(
+                self._builder.trained(self._builder.applied(choice), 1 / 3).net
+            ).error
 
         return search.curve(list(self._moves.costs.values()), error)
 
@@ -72,7 +81,7 @@ class Planner:
             return
         yield (choice := allocate.within_budget(self._moves.with_time(budgets)))
         alone = self._moves.with_time(budgets, 1)
-        if self._builder.study.fitting.effort.rivals and allocate.fits(alone, allocate.cheapest(alone)):
+        if self._builder.stats.fitting.effort.rivals and allocate.fits(alone, allocate.cheapest(alone)):
             rival = allocate.within_budget(alone)
             rival = np.append(rival, allocate.whole(offers)[len(rival) :])
             if (rival != choice).any() and allocate.loss_at(offers, rival) < 1.5 * allocate.loss_at(offers, choice):
@@ -94,11 +103,16 @@ class Planner:
         def build(choice: tuple[int, ...], share: float, int8: float) -> tuple[Student, float]:
             student = next(builder.finished(builder.trained(applied(choice), share), int8))
             announce("Validating")
-            outlook, macs = self._jury.outlook(student.final), student.macs / max(self._moves.costs["macs"].whole, 1)
-            self.trials.append(
-                Trial(macs, self._bench.speedup(student.final), outlook.drop, outlook.error, ref(student.final))
+            validation, macs = (
+                self._evaluator.validate(student.final),
+                student.macs / max(self._moves.costs["macs"].whole, 1),
             )
-            return student, outlook.excess
+            self.trials.append(
+                SearchTrial(
+                    macs, self._timer.speedup(student.final), validation.drop, validation.error, ref(student.final)
+                )
+            )
+            return student, validation.excess
 
         def attempt(aim: float, share: float) -> search.Attempt:
             choice = tuple(allocate.within_loss(limits, aim))
@@ -110,12 +124,12 @@ class Planner:
 
     def _measured_time(self) -> Pricing:
         """The provider may pad channels less than the CPU's does, so a width counts as half padded."""
-        structure, pairs = self._builder.study.structure, zip(self._moves.time.widths, self._offers)
-        measured = cost.time(structure, self._bench.profile(structure.net))
+        structure, pairs = self._builder.stats.structure, zip(self._moves.time.widths, self._offers)
+        measured = cost.time(structure, self._timer.profile(structure.net))
         return Pricing(measured, "time", self._offers, [(padded + offer.sizes) / 2 for padded, offer in pairs])
 
     def _speed(self, choice: Array) -> float:
         announce("Timing sizes")
-        return self._bench.speedup(
+        return self._timer.speedup(
             next(self._builder.finished(self._builder.applied(choice, self._options.quantize))).final
         )

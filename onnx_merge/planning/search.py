@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
+from ..costs.pricing import Pricing
 from ..errors import TargetError
-from ..graph.surgery import Student
-from ..methods import allocate
-from ..methods.cost import Pricing
+from ..graph.units.student import Student
+from . import allocate
 
 TRIALS, TRIAL_SHARE = 4, 0.1  # with two finalists, they take 2.4 times the training of a single run
 STEPS_BACK = 2, 2, 4, 4, 4  # how many times less loss each further candidate is planned for

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..errors import TargetError
-from ..graph.groups import Structure
-from ..methods import allocate
+from ..graph.units.groups import Structure
 from ..options import MOVES, Options
+from . import allocate
 from .flat import sparing
 from .moves import Moves, available
 from .widths import KEPT, Widths, allowed_widths, fixed_groups

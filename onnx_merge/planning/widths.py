@@ -9,12 +9,14 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ..arrays import Array
+from ..costs import counts as cost
+from ..costs.layout import Layout
 from ..errors import UsageError
-from ..graph import cost, growth
-from ..graph.groups import Group, Structure
-from ..graph.layout import Layout
-from ..methods import allocate
+from ..graph.layers.readers import embeddings
+from ..graph.units import growth
+from ..graph.units.groups import Group, Structure
 from ..options import Options
+from . import allocate
 
 KEPT = "kept by --keep"
 
@@ -31,7 +33,7 @@ def matching(groups: Sequence[Group], pattern: str, flag: str, others: Sequence[
 
 def kept(structure: Structure, patterns: Sequence[str]) -> list[Group]:
     """A pattern may name an embedding table instead, which is in no group."""
-    tables = [table.name for table in cost.embeddings(structure)] if patterns else []
+    tables = [table.name for table in embeddings(structure)] if patterns else []
     return [group for pattern in patterns for group in matching(structure.groups, pattern, "--keep", tables)]
 
 

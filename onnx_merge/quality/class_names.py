@@ -9,7 +9,7 @@ from scipy.stats import binom
 
 from ..arrays import Array
 from ..errors import DataError
-from ..graph.net import Net
+from ..graph.core.net import Net
 
 DOUBT = 0.05  # the most that a toss of coins may have of favouring one numbering so over the next best
 FEW = 5  # samples of a name, none of which the model agrees with, may be slips of the pen

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..methods import windows
 from ..settings import SETTINGS
 from .judge import Judge

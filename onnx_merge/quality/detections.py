@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Array
-from ..graph.net import Net, Node
-from ..graph.recurrence import joined
+from ..graph.core.net import Net, Node
+from ..graph.rewrites.recurrence import joined
 from ..runtime.engine import Engine
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from .judge import Ratio
 
 SAME_OBJECT = 0.5  # the intersection over union from which two boxes count as one, as in PASCAL VOC
@@ -62,7 +62,7 @@ class Detections:
     def _run(self, net: Net) -> Iterator[list[Found]]:
         nodes = suppressions(net)
         names = [name for node in nodes for name in (*node.inputs[:2], node.outputs[0])]
-        for values in Stages(self._engine, joined(net), self._batches, names).fetch(names):
+        for values in LayerwiseRunner(self._engine, joined(net), self._batches, names).fetch(names):
             yield [_found(node, values) for node in nodes]
 
 

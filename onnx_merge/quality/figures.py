@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..arrays import Array
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from .judge import Judge, Pair

@@ -5,20 +5,20 @@ from copy import copy
 from dataclasses import replace
 
 from ..arrays import Feed
-from ..graph.export import Parts
-from ..graph.groups import Structure
-from ..graph.net import Net
-from ..graph.scopes.flatten import Flat
-from ..graph.scopes.fold import fold
-from ..graph.scopes.structure import FlatStructure
+from ..costs.timer import Timer
+from ..graph.core.export import Parts
+from ..graph.core.net import Net
+from ..graph.units.groups import Structure
 from ..runtime.engine import Engine
 from ..settings import SETTINGS
+from ..subgraphs.flatten import Flat
+from ..subgraphs.fold import fold
+from ..subgraphs.structure import FlatStructure
+from .evaluator import Evaluator, ValidationResult, Verdict
 from .gate import Objection, error_excess
 from .judge import Distance, Judge, Reference
-from .jury import Jury, Outlook, Verdict
 from .pairing import MARK, Pairing, pair_up
 from .parts import describe_ends
-from .timing import Bench
 
 
 def pair_outputs(first: Structure, second: Structure, flat: FlatStructure, engine: Engine, feed: Feed) -> Pairing:
@@ -36,26 +36,26 @@ def pair_outputs(first: Structure, second: Structure, flat: FlatStructure, engin
     return pairing
 
 
-class FoldedBench(Bench):
-    def __init__(self, bench: Bench, flat: Flat) -> None:
-        vars(self).update(vars(bench))
-        self._bench, self._flat = bench, flat
+class FoldedBench(Timer):
+    def __init__(self, timer: Timer, flat: Flat) -> None:
+        vars(self).update(vars(timer))
+        self._timer, self._flat = timer, flat
 
     def exported(self, net: Net) -> Parts:
-        return self._bench.exported(fold(self._flat, net))
+        return self._timer.exported(fold(self._flat, net))
 
     def profile(self, net: Net) -> dict[str, float]:
         """Nothing: one run shows one route, so the modelled times stand."""
         return {}
 
 
-class FoldedJury(Jury):
+class FoldedJury(Evaluator):
     """Choices in training are the `inner` jury's, on the flat net. All else is the `outer` one's."""
 
     def __init__(
         self,
-        inner: Jury,
-        outer: Jury,
+        inner: Evaluator,
+        outer: Evaluator,
         structure: FlatStructure,
         ends: Net,
         borrowed: list[Reference],
@@ -79,8 +79,8 @@ class FoldedJury(Jury):
         net.absorb(*self._ends)
         return net
 
-    def outlook(self, net: Net) -> Outlook:
-        return self.outer.outlook(self.judged(net))
+    def validate(self, net: Net) -> ValidationResult:
+        return self.outer.validate(self.judged(net))
 
     def verdict(self, net: Net) -> Verdict:
         verdict = self.outer.verdict(judged := self.judged(net))

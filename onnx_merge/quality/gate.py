@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..settings import SETTINGS
 from .classes import Shortfall
 from .judge import Distance, Ratio, Reference

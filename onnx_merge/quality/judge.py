@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, Feed, Lazy, Store
-from ..graph.net import Net
-from ..graph.recurrence import joined
+from ..graph.core.net import Net
+from ..graph.rewrites.recurrence import joined
 from ..runtime.engine import Engine
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from ..settings import SETTINGS
 from .parts import Part
 from .task import Task, Values, along, is_broken, padding, probabilities, read
@@ -80,7 +80,9 @@ class Reference:
         self._held: list[dict[str, Lazy]] = [{n: store.keep(x) for n, x in values.items()} for values in self.run(net)]
 
     def run(self, net: Net) -> Iterator[dict[str, Any]]:
-        return Stages(self._engine, joined(net), self._batches, self._names, pinned=self._pinned).fetch(self._names)
+        return LayerwiseRunner(self._engine, joined(net), self._batches, self._names, pinned=self._pinned).fetch(
+            self._names
+        )
 
     def __iter__(self) -> Iterator[Values]:
         return ({name: x.read() for name, x in held.items()} for held in self._held)

@@ -7,7 +7,7 @@ from scipy.special import log_softmax, softmax
 
 from ..arrays import Array
 from ..errors import DataError
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..arrays import Array, is_float
 from ..errors import DataError
-from ..graph.net import Net
+from ..graph.core.net import Net
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.runner import Runner
 from ..runtime.samples import Batch, Block, Samples
-from ..runtime.stages import Stages
 from ..settings import SETTINGS
 from . import chance, class_names
 from .judge import Reference
@@ -41,7 +41,7 @@ def match(runner: Runner, net: Net, parts: list[Part], samples: Samples, logit: 
     `samples.used` and `samples.skipped`, for the summary.
     """
     names = [*net.outputs, *(part.name for part in parts)]
-    (example,) = Stages(runner.engine, net, [Batch.of(runner.example)], names).fetch(names)
+    (example,) = LayerwiseRunner(runner.engine, net, [Batch.of(runner.example)], names).fetch(names)
     shapes = {name: y.shape for name, y in example.items() if isinstance(y, np.ndarray) and is_float(y.dtype)}
     assert samples.labels is not None
     size = samples.labels[0].size

@@ -11,10 +11,10 @@ import numpy as np
 from onnx import numpy_helper
 
 from ..arrays import Array, Feed, Lazy, generator, is_float
-from ..graph.export import Parts, embedded_tensors, export
-from ..graph.net import Net
+from ..costs.timer import Timer
+from ..graph.core.export import Parts, embedded_tensors, export
+from ..graph.core.net import Net
 from ..runtime.engine import RunError
-from .timing import Bench
 
 NEGLIGIBLE = 1e-4  # a difference of smaller norm is none, however small the output
 DRAWS = 4  # of noise, each of which is added once and subtracted once
@@ -56,19 +56,19 @@ def difference(old: Any, new: Any, tolerance: float) -> float:
     return unequal if is_close else unequal + distance
 
 
-def jittered_runs(bench: Bench, net: Net, feed: Feed, noise: float) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+def jittered_runs(timer: Timer, net: Net, feed: Feed, noise: float) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Pairs of a net's outputs, with each weight off by a share of about `noise` one way, and then the other.
 
     A pair that differs shows how far rounding of that size can move an output: across a tie, say.
     """
     for draw in range(DRAWS):
         with suppress(RunError):  # a decision that changed may lead to sizes that do not fit
-            yield _run(bench, _jittered(net, noise, draw), feed), _run(bench, _jittered(net, -noise, draw), feed)
+            yield _run(timer, _jittered(net, noise, draw), feed), _run(timer, _jittered(net, -noise, draw), feed)
 
 
-def _run(bench: Bench, parts: Parts, feed: Feed) -> dict[str, Any]:
-    with bench.written(parts) as (model, _):
-        return bench.engine.open(model).run(feed)
+def _run(timer: Timer, parts: Parts, feed: Feed) -> dict[str, Any]:
+    with timer.written(parts) as (model, _):
+        return timer.engine.open(model).run(feed)
 
 
 def _jittered(net: Net, noise: float, draw: int) -> Parts:

@@ -14,11 +14,11 @@ from onnx import helper
 from scipy.special import logsumexp
 
 from ..arrays import Array, Feed
-from ..graph.groups import Structure
-from ..graph.net import Net, Node
+from ..graph.core.net import Net, Node
+from ..graph.units.groups import Structure
 from ..runtime.engine import Engine
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from .parts import Part, describe_ends
 from .verify import COUNTING
 
@@ -81,7 +81,7 @@ def pair_up(first: Structure, second: Structure, parts: list[Part], engine: Engi
     squashing = [n for n in first.net.upstream(later) if n.op in ("Sigmoid", "Softmax") and n.outputs[0] in walk.tail]
     names, values = later + [node.outputs[0] for node in squashing], {}
     if later:
-        (values,) = Stages(engine, first.net, [Batch.of(feed)], names, optimise=False).fetch(names)
+        (values,) = LayerwiseRunner(engine, first.net, [Batch.of(feed)], names, optimise=False).fetch(names)
     scores = np.concatenate([[], *(values[node.outputs[0]] for node in squashing)], None)
     ends = {part.name: replace(part, raw=part.raw or not parts) for part in describe_ends(first, later)}
     result = Pairing(first.net.copy(), second.net.copy(), [], [name for name in found if found[name] is None])

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from ..graph.cost import embeddings
-from ..graph.entry import table_size
-from ..graph.groups import Structure
-from ..graph.kernels import kernel_of
-from ..graph.net import RANDOM_OPS, Node
-from ..graph.tracer import varying
+from ..graph.core.net import RANDOM_OPS, Node
+from ..graph.layers.entry import table_size
+from ..graph.layers.kernels import kernel_of
+from ..graph.layers.readers import embeddings
+from ..graph.units.groups import Structure
+from ..graph.units.tracer import varying
 
 _CLASSIFYING = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ZipMap"}
 _DECIDING = _CLASSIFYING | RANDOM_OPS | {"ArgMin", "TopK", "NonMaxSuppression", "NonZero"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..errors import DataError, UsageError, callers
-from ..graph.net import Net
+from ..graph.core.net import Net
 from ..runtime.engine import Session
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
@@ -43,7 +43,7 @@ class Scorer(Protocol):
     def verdict(self, net: Net) -> Drop:
         """On the test samples."""
 
-    def outlook(self, net: Net) -> tuple[float, float]:
+    def validate(self, net: Net) -> tuple[float, float]:
         """From the validation samples: the drop, and a bound that the verdict's stays under two times in three."""
 
 
@@ -63,7 +63,7 @@ class Estimated:
         name = "R²" if task.name == "regression" else "top-1"
         return Drop(name, True, None, None, drop, max(2 * drop - high, 0), high, self._test.samples)
 
-    def outlook(self, net: Net) -> tuple[float, float]:
+    def validate(self, net: Net) -> tuple[float, float]:
         drop, high = (100 * x for x in gate.estimated_drop(self._test.task, self._validation.distance(net)))
         return drop, drop + LUCK * (high - drop) * (self._validation.samples / self._test.samples) ** 0.5
 
@@ -92,7 +92,7 @@ class Custom:
         drop = self._before - after if isfinite(after := self._score(net)) else np.inf
         return Drop("score", False, self._before, after, drop, drop, drop, 0)
 
-    def outlook(self, net: Net) -> tuple[float, float]:
+    def validate(self, net: Net) -> tuple[float, float]:
         return (drop := self.verdict(net).drop), drop
 
 
@@ -112,7 +112,7 @@ class Measured:
         drop, noise = float((before - after).mean()), self._noise(float((before - after).var()))
         return Drop(self._test.name, False, before.mean(), after.mean(), drop, drop - noise, drop + noise, len(before))
 
-    def outlook(self, net: Net) -> tuple[float, float]:
+    def validate(self, net: Net) -> tuple[float, float]:
         held = self._validation()
         lost, squares = held.expected_losses(held.outputs(net))
         drop = float(lost.mean())

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..arrays import Feed, Lazy, Store
-from ..graph.groups import Structure
-from ..graph.net import Net
-from ..graph.recurrence import joined
-from ..graph.selection import selection_depths, selects
+from ..graph.core.net import Net
+from ..graph.rewrites.recurrence import joined
+from ..graph.shapes.selection import selection_depths, selects
+from ..graph.units.groups import Structure
 from ..runtime.engine import Engine
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from .identify import identify
 from .judge import Judge, Reference
 from .parts import Part, find_parts
@@ -44,7 +44,7 @@ def find_second_stage(structure: Structure, parts: list[Part]) -> SecondStage | 
 def judge_second_stage(engine: Engine, net: Net, stage: SecondStage, batches: Sequence[Batch]) -> Judge | None:
     """On those `batches`, of one sample each, in which the original `net` selects something. None if there are none."""
     names = [part.name for part in stage.parts]
-    found = Stages(engine, joined(net), batches, names + stage.pinned).fetch(names + stage.pinned)
+    found = LayerwiseRunner(engine, joined(net), batches, names + stage.pinned).fetch(names + stage.pinned)
     store = Store()
     selecting = []
     for batch, values in zip(batches, found):

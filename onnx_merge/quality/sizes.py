@@ -11,13 +11,13 @@ from math import inf
 import numpy as np
 
 from ..arrays import Array, Feed, is_float
-from ..data.routes import resized
+from ..costs.timer import Timer
 from ..errors import GateError, ModelError
-from ..graph.net import Net
-from ..graph.surgery import Student
+from ..graph.core.net import Net
+from ..graph.units.student import Student
 from ..runtime.engine import RunError, Session
+from ..subgraphs.routes import resized
 from .outputs import floats, jittered_runs
-from .timing import Bench
 
 WEIGHT_NOISE = 0.005  # each way: the pair then differs about as int8 does from float
 LEAST_DECISIONS = 256  # the share that changes among fewer says little
@@ -53,7 +53,7 @@ def on_inputs(feed: Feed) -> str:
 
 
 def check_sizes(
-    bench: Bench, student: Student, written: Session, feeds: list[Feed], names: list[str], max_error: float | None
+    timer: Timer, student: Student, written: Session, feeds: list[Feed], names: list[str], max_error: float | None
 ) -> None:
     """Raises if one of the tensor outputs `names` is far further off on a later feed than on the first.
 
@@ -63,26 +63,26 @@ def check_sizes(
         return
     accepted = max_error or 0.0
     if student.int8:
-        with bench.written(bench.exported(student.int8)) as (model, _):
-            plain = bench.engine.open(model, optimise=False)
-        if excess := _excess(bench, student.net, Step(plain, written, 0.1, 5, inf), feeds, names):
+        with timer.written(timer.exported(student.int8)) as (model, _):
+            plain = timer.engine.open(model, optimise=False)
+        if excess := _excess(timer, student.net, Step(plain, written, 0.1, 5, inf), feeds, names):
             raise ModelError(f"an int8 kernel of onnxruntime is wrong for this model: {excess}; leave out --quantize")
     if accepted == inf:
         return
-    in_float = bench.open(student.net) if student.int8 else written
+    in_float = timer.open(student.net) if student.int8 else written
     # Pruning is fitted to the data, so a sound result may well be poor on a picture of a few pixels.
-    steps = [Step(bench.original, in_float, max(0.2, accepted), 8, 2)]
+    steps = [Step(timer.original, in_float, max(0.2, accepted), 8, 2)]
     if student.int8:
         steps.append(Step(in_float, written, max(0.1, accepted), 5, inf))
     for step in steps:
-        if excess := _excess(bench, student.net, step, feeds, names):
+        if excess := _excess(timer, student.net, step, feeds, names):
             raise GateError(
                 f"{excess}, so nothing was written. Add inputs of other sizes to --data, "
                 f"or accept this loss with --max-error {1.01 * excess.error:.3g}"
             )
 
 
-def _excess(bench: Bench, net: Net, step: Step, feeds: list[Feed], names: list[str]) -> Excess | None:
+def _excess(timer: Timer, net: Net, step: Step, feeds: list[Feed], names: list[str]) -> Excess | None:
     """The first error that neither the feed's content explains, nor the sensitivity of `net` on it."""
     home = feeds[0]
     expected = step.reference.run(home)
@@ -96,7 +96,7 @@ def _excess(bench: Bench, net: Net, step: Step, feeds: list[Feed], names: list[s
             usual = max(_errors(step, each, scales).get(name, 0.0) for each in (home, _at_size_of(home, feed)))
             if error <= step.growth * usual:
                 continue
-            pairs = jittered_runs(bench, net, feed, WEIGHT_NOISE)
+            pairs = jittered_runs(timer, net, feed, WEIGHT_NOISE)
             noise = max((_error(one[name], other[name], scales[name]) for one, other in pairs), default=0.0)
             if error > step.growth * noise:
                 return Excess(name, feed, error, usual)

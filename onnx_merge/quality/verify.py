@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Feed
+from ..costs.timer import Timer
 from ..errors import ModelError
-from ..graph.export import Parts, export
-from ..graph.groups import Structure
-from ..graph.growth import excess
-from ..graph.net import Net, subgraphs
-from ..graph.surgery import Student
+from ..graph.core.export import Parts, export
+from ..graph.core.net import Net, subgraphs
+from ..graph.units.groups import Structure
+from ..graph.units.growth import excess
+from ..graph.units.student import Student
 from ..io.validate import check_result
 from ..runtime.engine import RunError, Session
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from .outputs import difference, jittered_runs, shapes, tensors
 from .sizes import check_sizes, on_inputs
-from .timing import Bench
 
 COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
 JUMPING = {
@@ -48,7 +48,7 @@ class Verified:
 
 def verify(
     structure: Structure,
-    bench: Bench,
+    timer: Timer,
     student: Student,
     feeds: list[Feed],
     lossless: bool,
@@ -59,19 +59,19 @@ def verify(
     A `lossless` result must give the original's values on all of them. Any other must not be far worse on the later
     ones, unless it stays within the user's `max_error`.
     """
-    parts = bench.exported(student.final)
+    parts = timer.exported(student.final)
     if growth := excess(structure, student.net):
         raise ModelError(f"narrowing grew the model {growth}, so nothing was written; --params limits its size")
-    with bench.written(parts) as (model, size):
+    with timer.written(parts) as (model, size):
         check_result(model, export(structure.net))
-        after = bench.engine.open(model)
-        _check_export(structure, bench, student.final, after, feeds[0])
+        after = timer.engine.open(model)
+        _check_export(structure, timer, student.final, after, feeds[0])
         equal = _repeatable_outputs(structure.net) if lossless else _unlearned_outputs(structure)
         for feed in feeds:
-            _compare(structure, bench, after, feed, equal)
+            _compare(structure, timer, after, feed, equal)
         if not lossless:
-            check_sizes(bench, student, after, feeds, _graded_outputs(structure), max_error)
-        times = bench.latencies(after)
+            check_sizes(timer, student, after, feeds, _graded_outputs(structure), max_error)
+        times = timer.latencies(after)
     params = export(student.net).params if student.int8 else parts.params
     return Verified(parts, model if isinstance(model, bytes) else None, params, size, *times)
 
@@ -119,20 +119,20 @@ def _has_varying_size(net: Net, name: str) -> bool:
     return any(node.op in COUNTING for node in net.upstream([name]))
 
 
-def _check_export(structure: Structure, bench: Bench, net: Net, written: Session, feed: Feed) -> None:
+def _check_export(structure: Structure, timer: Timer, net: Net, written: Session, feed: Feed) -> None:
     """The file must compute what the judges measured."""
     steady = _steady_outputs(structure, net)
-    (measured,) = Stages(bench.engine, net, [Batch.of(feed)], []).fetch(steady)
+    (measured,) = LayerwiseRunner(timer.engine, net, [Batch.of(feed)], []).fetch(steady)
     found = written.run(feed)
     for name in steady:
         if difference(measured[name], found[name], LOOSE):
             raise ModelError(f"the exported model differs from the measured one at '{name}', so nothing was written")
 
 
-def _compare(structure: Structure, bench: Bench, after: Session, feed: Feed, equal: list[str]) -> None:
+def _compare(structure: Structure, timer: Timer, after: Session, feed: Feed, equal: list[str]) -> None:
     """Where the original runs, so must the result: with the same shapes, and the same values in the outputs `equal`."""
     try:
-        old = {name: y for name, y in bench.original.run(feed).items() if any(x.size for x in tensors(y))}
+        old = {name: y for name, y in timer.original.run(feed).items() if any(x.size for x in tensors(y))}
     except RunError:
         return
     if not old:
@@ -148,16 +148,16 @@ def _compare(structure: Structure, bench: Bench, after: Session, feed: Feed, equ
         for a, b in zip(tensors(y), tensors(new[name])):
             if a.dtype.kind == "f" and np.isfinite(a).all() and not np.isfinite(b).all():
                 raise ModelError(f"after narrowing, the output '{name}' overflows {a.dtype} {ending}")
-        if name in equal and not _is_rounding(structure, bench, feed, name, y, new[name]):
+        if name in equal and not _is_rounding(structure, timer, feed, name, y, new[name]):
             raise ModelError(f"an edit that should be exact changed the output '{name}' {ending}; {SPARING}")
 
 
-def _is_rounding(structure: Structure, bench: Bench, feed: Feed, name: str, old: Any, new: Any) -> bool:
+def _is_rounding(structure: Structure, timer: Timer, feed: Feed, name: str, old: Any, new: Any) -> bool:
     """Whether two values of an output are close, or no further apart than a tie in some decision explains."""
     tolerance = LOOSE if structure.seen.has_half else EXACT
     found = difference(old, new, tolerance)
     if not found:
         return True
     noise = HALF_ROUNDING if structure.seen.has_half else ROUNDING
-    pairs = jittered_runs(bench, structure.net, feed, noise)
+    pairs = jittered_runs(timer, structure.net, feed, noise)
     return any(found <= 2 * difference(one[name], other[name], tolerance) for one, other in pairs)

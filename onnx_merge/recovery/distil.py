@@ -11,13 +11,13 @@ import numpy as np
 
 from ..arrays import Array, Feed
 from ..data.variations import vary
-from ..graph.aliases import alias
-from ..graph.cost import borrowed_weights
-from ..graph.groups import Structure
-from ..graph.layers import Layer, WeightOverflow
-from ..graph.net import Net
-from ..graph.sharing import grouped
-from ..graph.surgery import Student
+from ..graph.core.aliases import alias
+from ..graph.core.net import Net
+from ..graph.layers.layer import Layer, WeightOverflow
+from ..graph.layers.readers import borrowed_weights
+from ..graph.layers.sharing import grouped
+from ..graph.units.groups import Structure
+from ..graph.units.student import Student
 from ..methods.adam import Adam
 from ..progress import announce
 from ..quality.judge import Reference

@@ -7,14 +7,14 @@ from math import prod
 import numpy as np
 
 from ..arrays import Array, Feed, Lazy, Store
-from ..graph.layers import Layer
-from ..graph.net import Net
+from ..graph.core.net import Net
+from ..graph.layers.layer import Layer
 from ..methods import solve, windows
 from ..progress import track
 from ..runtime.gradient import Backward
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.rows import draw, token_weights
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 from ..settings import SETTINGS
 from .loss import Fitting
 
@@ -27,7 +27,7 @@ def gradients(
     names, layers = list(loss.terms), [layer for layer in layers if layer.affine]
     backward = Backward(engine, net, names, {x.output for x in layers}, values=[x.input for x in layers])
     wanted = [*names, *(part.name for part in loss.task.parts)]
-    outputs = Stages(engine, net, batches, wanted).fetch(wanted)
+    outputs = LayerwiseRunner(engine, net, batches, wanted).fetch(wanted)
     for number, values in zip(track("Measuring sensitivity", range(len(batches))), outputs):
         found, inputs = backward.run((feed := batches[number].read()) | loss.directions(values, rng))
         for layer in (layer for layer in layers if layer.output in found):

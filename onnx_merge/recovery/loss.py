@@ -11,10 +11,10 @@ import numpy as np
 from scipy.special import log_expit, log_softmax
 
 from ..arrays import Array, Feed, generator
-from ..graph.groups import Structure
-from ..graph.net import Net, Node
-from ..graph.surroundings import Surroundings
-from ..graph.tape import Tape
+from ..graph.core.net import Net, Node
+from ..graph.layers.surroundings import Surroundings
+from ..graph.ops.tape import Tape
+from ..graph.units.groups import Structure
 from ..quality.judge import Reference
 from ..quality.parts import Part, describe_values, last_features
 from ..quality.task import Task, Values, probabilities, read
@@ -128,7 +128,7 @@ class Loss:
         return total / sum(reference.sizes)
 
 
-def find_gaps(structure: Structure, runner: Runner, task: Task) -> dict[str, Node]:
+def find_values_without_gradient(structure: Structure, runner: Runner, task: Task) -> dict[str, Node]:
     """The values that no gradient reaches, each with the node that stops it."""
     roots, names = [layer.output for layer in structure.layers.values() if layer.affine], [p.name for p in task.parts]
     return Backward(runner.engine, structure.net, names, roots).gaps(runner.example)

@@ -8,14 +8,14 @@ from operator import or_
 import numpy as np
 
 from ..arrays import Array, Lazy, Store
-from ..graph.groups import Structure
-from ..graph.layers import Layer
-from ..graph.sharing import Weight
-from ..graph.surroundings import Surroundings
+from ..graph.layers.layer import Layer
+from ..graph.layers.sharing import Weight
+from ..graph.layers.surroundings import Surroundings
+from ..graph.units.groups import Structure
 from ..progress import track
 from ..runtime.rows import Sampler
 from ..settings import SETTINGS
-from .study import Study
+from .teacher import TeacherStats
 
 Draw = Callable[[Layer, int], tuple[Sampler, list[Array]]]  # matrices with the same rows, for one of so many uses
 
@@ -37,14 +37,14 @@ class Pool:
         return means
 
 
-def pooled(study: Study, layers: Sequence[Layer], draw: Draw, title: str) -> Iterator[Pool]:
+def pooled(stats: TeacherStats, layers: Sequence[Layer], draw: Draw, title: str) -> Iterator[Pool]:
     """Draws from the `layers` in order, and yields a weight's rows after its last use."""
     uses: dict[Weight, list[Layer]] = {}
     for layer in layers:
-        uses.setdefault(study.structure.weights[layer], []).append(layer)
+        uses.setdefault(stats.structure.weights[layer], []).append(layer)
     waiting, store = dict[Layer, tuple[Array, list[Lazy]]](), Store()
     for layer in track(title, layers):
-        own = uses[weight := study.structure.weights[layer]]
+        own = uses[weight := stats.structure.weights[layer]]
         sampler, tables = draw(layer, len(own))
         sets, weights = {x: at for at, alike in enumerate(weight.sets) for x in alike}, sampler.weights
         if len(own) == 1:
@@ -53,7 +53,7 @@ def pooled(study: Study, layers: Sequence[Layer], draw: Draw, title: str) -> Ite
         waiting[layer] = np.ones(len(tables[0])) if weights is None else weights, list(map(store.keep, tables))
         if layer is own[-1]:
             parts, held = zip(*map(waiting.pop, own))
-            weights = np.concatenate([part * (share / part.sum()) for part, share in zip(parts, _shares(study, own))])
+            weights = np.concatenate([part * (share / part.sum()) for part, share in zip(parts, _shares(stats, own))])
             tables = [_stacked(column) for column in zip(*held)]
             del held
             yield Pool(weight, tables, weights, np.repeat([sets[x] for x in own], list(map(len, parts))))
@@ -66,9 +66,9 @@ def _stacked(parts: Sequence[Lazy]) -> Array:
     return result
 
 
-def _shares(study: Study, uses: Sequence[Layer]) -> Array:
+def _shares(stats: TeacherStats, uses: Sequence[Layer]) -> Array:
     """A use counts by how much errors at its output matter."""
-    energy = np.array([study.fishers[layer].diagonal(layer.units).sum() for layer in uses])
+    energy = np.array([stats.fishers[layer].diagonal(layer.units).sum() for layer in uses])
     return energy / (energy.sum() or 1) + SETTINGS.fisher_floor / len(uses)
 
 

@@ -10,46 +10,46 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array
-from ..graph.cost import borrowed_weights
-from ..graph.layers import Layer, WeightOverflow
-from ..graph.net import Net
-from ..graph.sharing import Weight
-from ..graph.surgery import Student
-from ..graph.surroundings import Surroundings
+from ..graph.core.net import Net
+from ..graph.layers.layer import Layer, WeightOverflow
+from ..graph.layers.readers import borrowed_weights
+from ..graph.layers.sharing import Weight
+from ..graph.layers.surroundings import Surroundings
+from ..graph.units.student import Student
 from ..methods import windows
 from ..methods.regress import Design, Ridge, fit_rectified
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.rows import Sampler, input_rows, joined
-from ..runtime.stages import Stages
 from ..settings import SETTINGS
 from . import feedback
 from .pooling import Pool, in_order, pooled
-from .study import Study
+from .teacher import TeacherStats
 
 
-def refit(study: Study, live: Array, student: Student, ridge: float) -> None:
+def refit(stats: TeacherStats, live: Array, student: Student, ridge: float) -> None:
     """`live` marks the teacher's units that matter. Each layer also makes up for the drift of those before it.
 
     A weight whose own input depends on it cannot: it comes first, and is fitted to the teacher's inputs.
     """
-    structure, rng = study.structure, study.fitting.rng("refit")
+    structure, rng = stats.structure, stats.fitting.rng("refit")
     around, borrowed = Surroundings(structure), borrowed_weights(structure)
     cut = {layer for group in structure.groups if (live != student.alive)[group.units].any() for layer in group.columns}
     edited = {*cut, *(layer for weight in student.splits for layer in weight.uses)}
     drifting = around.downstream({*student.sources, *(layer.output for layer in edited)})
     # Where a few tokens of each sample carry most of the weight, that is too little to fit drift alone.
     wanted = edited | {
-        x for x in drifting if x.key not in borrowed and not (study.pooled and study.fishers[x].importance)
+        x for x in drifting if x.key not in borrowed and not (stats.pooled and stats.fishers[x].importance)
     }
-    feedback.refit(study, live, student, ridge)
+    feedback.refit(stats, live, student, ridge)
     left = [x for x in structure.layers.values() if x.affine and x.output not in student.changed]
     looped, order = in_order(structure, dict.fromkeys(structure.weights[x] for x in left if x in wanted))
 
     def fit_all(layers: Sequence[Layer], drift: bool) -> None:
-        teacher, goals = study.teacher(), [name for x in layers for name in (x.output, around.sum_of(x))]
-        stages = Stages(teacher.engine, student.net, teacher.batches, goals, teacher.store) if drift else None
+        teacher, goals = stats.teacher(), [name for x in layers for name in (x.output, around.sum_of(x))]
+        stages = LayerwiseRunner(teacher.engine, student.net, teacher.batches, goals, teacher.store) if drift else None
 
         def draw(layer: Layer, uses: int) -> tuple[Sampler, list[Array]]:
-            (rows, columns), importance = structure.masks(layer, student.alive), study.fishers[layer].importance
+            (rows, columns), importance = structure.masks(layer, student.alive), stats.fishers[layer].importance
             width, spatial = int(columns.sum()) * layer.kernel.window.taps, bool(layer.kernel.window.size)
             count = max(SETTINGS.least_rows * (1 + spatial), SETTINGS.rows_per_column * width // layer.kernel.parts)
             held = (width + 3 * int(rows.sum())) * uses
@@ -61,9 +61,9 @@ def refit(study: Study, live: Array, student: Student, ridge: float) -> None:
                 return sampler, [x, y, np.zeros_like(y) if skips is None else skips]
             return sampler, [x, y]
 
-        for pool in pooled(study, layers, draw, "Refitting layers"):
+        for pool in pooled(stats, layers, draw, "Refitting layers"):
             (x, y, *skips), weight, layer = pool.tables, pool.weight, pool.weight.lead
-            spatial = bool(layer.kernel.window.size or study.fishers[layer].importance)
+            spatial = bool(layer.kernel.window.size or stats.fishers[layer].importance)
             rectified = all(around.is_rectified(use) and (drift or not around.skip_of(use)) for use in weight.uses)
             design = partial(Design, weights=pool.weights, spatial=spatial, floor=ridge)
             fit = partial(_fit, student.net, pool, partial(_solve, design, rectified, skips[0] if skips else None))
@@ -114,7 +114,7 @@ def _solve(
             flat[own, read], bias[own] = solver.solve(target, flat[own, read])
 
 
-def _originals(layer: Layer, rows: Array, columns: Array, sampler: Sampler, teacher: Stages) -> list[Array]:
+def _originals(layer: Layer, rows: Array, columns: Array, sampler: Sampler, teacher: LayerwiseRunner) -> list[Array]:
     """Rows of the teacher's input and output, with the units that stay."""
     inputs, targets = [], []
     for values in teacher.fetch([layer.input, layer.output], sampler.count):
@@ -125,7 +125,7 @@ def _originals(layer: Layer, rows: Array, columns: Array, sampler: Sampler, teac
 
 
 def _gather(
-    layer: Layer, skip: str | None, kept: Array, sampler: Sampler, teacher: Stages, student: Stages
+    layer: Layer, skip: str | None, kept: Array, sampler: Sampler, teacher: LayerwiseRunner, student: LayerwiseRunner
 ) -> tuple[Array, Array, Array | None]:
     """Rows of the student's input, of the output that would give the teacher's sum, and of the student's skip."""
     axis, names = layer.kernel.out_axis, [skip] if skip else []

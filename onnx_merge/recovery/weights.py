@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..arrays import Array, Feed
-from ..graph.aliases import Slot, Tie, name_at
-from ..graph.layers import Layer
-from ..graph.net import Net
-from ..graph.recurrence import is_core
+from ..graph.core.aliases import Slot, Tie, name_at
+from ..graph.core.net import Net
+from ..graph.layers.layer import Layer
+from ..graph.rewrites.recurrence import is_core
 from ..methods import windows
 from ..methods.solve import finite
 from ..runtime.engine import Engine
 from ..runtime.gradient import Backward
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.rows import token_weights
 from ..runtime.samples import Batch
-from ..runtime.stages import Stages
 
 
 class Weights:
@@ -84,7 +84,7 @@ class Weights:
 def _scales(engine: Engine, net: Net, layers: Sequence[Layer], batches: Sequence[Batch]) -> list[list[Array]]:
     """For each layer, the size of each input and the deviation of each unit. Neither falls far below its mean."""
     names, moments = [name for layer in layers for name in (layer.input, layer.output)], []
-    for values in Stages(engine, net, batches, [], optimise=False).fetch(names):
+    for values in LayerwiseRunner(engine, net, batches, [], optimise=False).fetch(names):
         rows = (x for layer in layers for x in _unpadded(layer, values))
         moments.append([np.stack([x.mean(0, float), np.square(x).mean(0, float)]) for x in rows])
     means = [finite(np.mean(found, 0)) for found in zip(*moments)]

@@ -8,30 +8,30 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data import folder
+from ..costs.pricing import Cost
 from ..data.calibration import Calibration
-from ..graph.export import export
-from ..graph.groups import Structure
-from ..graph.net import Net
-from ..graph.surgery import Student
-from ..graph.surroundings import Surroundings
+from ..data.readers import folder
+from ..graph.core.export import export
+from ..graph.core.net import Net
+from ..graph.layers.surroundings import Surroundings
+from ..graph.units.groups import Structure
+from ..graph.units.student import Student
 from ..io.load import Loaded
 from ..methods import windows
-from ..methods.cost import Cost
 from ..options import Options
 from ..planning.moves import Moves
 from ..planning.planner import Planner
 from ..planning.widths import Widths
 from ..quality import figures, gate
+from ..quality.evaluator import Verdict
 from ..quality.judge import Judge
-from ..quality.jury import Verdict
 from ..quality.pairing import MARK
 from ..quality.task import Task
 from ..quality.verify import Verified
+from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.rows import token_weights
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
-from ..runtime.stages import Stages
 from .document import Report
 from .model import GroupReport, Inputs, Size, Trial
 
@@ -171,7 +171,8 @@ def add_layer_errors(report: Report, structure: Structure, runner: Runner, sampl
     names = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
     batches = runner.batches(samples, min(64, runner.backward_size))[:1]
     (old,), (new,) = (
-        Stages(runner.engine, net, batches, [], optimise=False).fetch(names) for net in (structure.net, result.net)
+        LayerwiseRunner(runner.engine, net, batches, [], optimise=False).fetch(names)
+        for net in (structure.net, result.net)
     )
     errors = {}
     for layer in layers:

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..graph.surgery import Action
+from ..graph.units.student import Action
 from ..quality.classes import Shortfall
 from ..quality.figures import Figures
 from ..quality.score import Drop

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, islice
 
 from ..arrays import Feed
-from ..graph.net import Axis, Net
+from ..graph.core.net import Axis, Net
 from .engine import Engine, RunError, Session
 
 MOST_TRIES = 16  # for each name; every way to part up to four axes takes 14

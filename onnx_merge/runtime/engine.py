@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from ..arrays import Array, Feed
 from ..errors import ModelError, UsageError, one_line
-from ..graph.net import Net, Node, draws, nested, subgraphs
+from ..graph.core.net import Net, Node, draws, nested, subgraphs
 
 CPU = "CPUExecutionProvider"
 FATAL_ONLY = 4

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..arrays import Array, Feed, Lazy
-from ..graph.lift import lift, single
-from ..graph.net import Net, Node
+from ..graph.core.net import Net, Node
 from ..graph.ops import is_quantised, op_of
-from ..graph.selection import selecting, selection_depths
-from ..graph.tape import NoGradient, Tape
+from ..graph.ops.tape import NoGradient, Tape
+from ..graph.rewrites.lift import lift, single
+from ..graph.shapes.selection import selecting, selection_depths
 from .engine import HANDED_OVER_BYTES, Engine, Session
 from .masks import real_tokens
 

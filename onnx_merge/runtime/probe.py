@@ -9,16 +9,16 @@ import numpy as np
 from onnx import helper
 
 from ..arrays import Feed, Lazy, Store, is_float
-from ..graph.groups import Structure
-from ..graph.inputs import Input
-from ..graph.net import Net, subgraphs
-from ..graph.observed import Observed
+from ..graph.core.inputs import Input
+from ..graph.core.net import Net, subgraphs
 from ..graph.ops import is_quantised
-from ..graph.proof import prove
+from ..graph.shapes.observed import Observed
+from ..graph.shapes.proof import prove
+from ..graph.units.groups import Structure
 from .axes import equal_axes, proper_subsets
 from .engine import Engine, RunError
+from .layerwise import LayerwiseRunner
 from .samples import Batch
-from .stages import Stages
 
 NODES_PER_RUN = 256
 SMALL = 64
@@ -31,7 +31,7 @@ def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.n
     """Every tensor that the net computes from `feed`, a few at a time."""
     nodes = [node for node in net.nodes.values() if node.outputs[0] not in net.derived]
     goals = [name for node in nodes for name in node.outputs if name]
-    stages = Stages(engine, net, [Batch.of(feed)], goals, optimise=False)
+    stages = LayerwiseRunner(engine, net, [Batch.of(feed)], goals, optimise=False)
     yield from feed.items()
     for start in range(0, len(nodes), NODES_PER_RUN):
         names = [name for node in nodes[start : start + NODES_PER_RUN] for name in node.outputs if name]
@@ -127,7 +127,7 @@ def safe_feeds(engine: Engine, net: Net, feeds: Iterable[Feed]) -> list[Feed]:
     safe = []
     for feed in feeds:
         with suppress(RunError):
-            (pictures,) = Stages(engine, net, [Batch.of(feed)], pools, optimise=False).fetch(pools)
+            (pictures,) = LayerwiseRunner(engine, net, [Batch.of(feed)], pools, optimise=False).fetch(pools)
             if all(0 not in pictures[name].shape[2:] for name in pools):
                 safe.append(feed)
     return safe
@@ -180,7 +180,7 @@ def batching_engine(engine: Engine, structure: Structure, names: list[str], feed
     varied = {name: np.flip(x, -1).copy() if x.dtype.kind == "f" and x.ndim > 1 else x for name, x in feed.items()}
     stacked = {name: np.concatenate([x, varied[name]]) for name, x in feed.items()}
     try:
-        *apart, together = Stages(
+        *apart, together = LayerwiseRunner(
             candidate, net, [Batch.of(f) for f in (feed, varied, stacked)], names, optimise=False
         ).fetch(names)
     except RunError:

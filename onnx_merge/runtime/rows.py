@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..graph.groups import Structure
-from ..graph.layers import Layer
+from ..graph.layers.layer import Layer
+from ..graph.units.groups import Structure
 from ..methods import windows
 from ..methods.solve import finite
 from ..settings import SETTINGS

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from onnx_merge import DataError, compress
-from onnx_merge.data.read import read
-from onnx_merge.graph.inputs import Input
+from onnx_merge.data.readers.read import read
+from onnx_merge.graph.core.inputs import Input
 from onnx_merge.options import Options
 
 FLOAT = np.dtype(np.float32)

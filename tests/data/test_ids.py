@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_merge import DataError
-from onnx_merge.data.read import read
-from onnx_merge.graph.inputs import Input
+from onnx_merge.data.readers.read import read
+from onnx_merge.graph.core.inputs import Input
 from onnx_merge.options import Options
 
 ROW = Input("x", np.dtype(np.float32), (None, 2))

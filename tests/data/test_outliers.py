@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnx_merge.data.read import read
-from onnx_merge.graph.inputs import Input
+from onnx_merge.data.readers.read import read
+from onnx_merge.graph.core.inputs import Input
 from onnx_merge.options import Options
 
 N = 1000

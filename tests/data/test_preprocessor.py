@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from onnx_merge import DataError
-from onnx_merge.data.read import read
-from onnx_merge.graph.inputs import Input
+from onnx_merge.data.readers.read import read
+from onnx_merge.graph.core.inputs import Input
 from onnx_merge.options import Options
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from onnx_merge import DataError, UsageError
 from onnx_merge.analysis.model import analyse
-from onnx_merge.data.positions import numbered
-from onnx_merge.data.read import read
-from onnx_merge.graph.inputs import Input
+from onnx_merge.data.readers.positions import numbered
+from onnx_merge.data.readers.read import read
+from onnx_merge.graph.core.inputs import Input
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine

@@ -11,7 +11,7 @@ from helpers import build, normal
 from onnx import helper, numpy_helper
 
 from onnx_merge.arrays import Lazy
-from onnx_merge.graph.net import Net
+from onnx_merge.graph.core.net import Net
 from onnx_merge.graph.ops import OPS, weighted
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward

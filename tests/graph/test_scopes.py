@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from quantising import always_faster
 
 from onnx_merge import GateError, compare, compress, inspect
-from onnx_merge.graph.export import embedded_tensors
-from onnx_merge.graph.net import nested, subgraphs
+from onnx_merge.graph.core.export import embedded_tensors
+from onnx_merge.graph.core.net import nested, subgraphs
 from onnx_merge.recovery.loss import Loss
 from onnx_merge.settings import Effort
 

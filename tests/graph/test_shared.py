@@ -17,9 +17,9 @@ from helpers import (
 
 from onnx_merge import compress, inspect
 from onnx_merge.errors import TargetError
-from onnx_merge.graph.export import export
-from onnx_merge.graph.groups import Structure
-from onnx_merge.graph.inputs import describe
+from onnx_merge.graph.core.export import export
+from onnx_merge.graph.core.inputs import describe
+from onnx_merge.graph.units.groups import Structure
 from onnx_merge.io.load import load
 from onnx_merge.recovery.weights import Weights
 from onnx_merge.runtime.engine import Engine

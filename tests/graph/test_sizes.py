@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_merge import ModelError, compress
-from onnx_merge.graph.observed import Observed
+from onnx_merge.graph.shapes.observed import Observed
 
 CROP = "{o}c = Slice({i}, zeros, limit, axes)"
 STEPS = [  # each maps {i} to {o}

@@ -7,7 +7,7 @@ from helpers import assert_equivalent, assert_lossless, build, conv, dense, norm
 from onnx import helper, numpy_helper
 
 from onnx_merge import ModelError, compress, inspect
-from onnx_merge.graph import growth
+from onnx_merge.graph.units import growth
 
 BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 MLP = "h = Gemm<transB=1>(x, w1, b1) a = Tanh(h) y = Gemm<transB=1>(a, w2)"

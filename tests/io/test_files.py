@@ -11,9 +11,9 @@ from helpers import SAMPLES, assert_equivalent, assert_lossless, build, change, 
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_merge import ModelError, OnnxMergeError, OutputError, compress
-from onnx_merge.graph import groups
+from onnx_merge.costs import timer as timing
+from onnx_merge.graph.units import groups
 from onnx_merge.io import load
-from onnx_merge.quality import timing
 from onnx_merge.settings import SETTINGS
 
 

@@ -6,10 +6,10 @@ from helpers import assert_equivalent, build, normal, relative_error, weights
 from moves import brief, done, low_rank, ops, planned
 
 from onnx_merge import TargetError, compress, inspect
-from onnx_merge.graph.export import export
-from onnx_merge.graph.groups import Structure
-from onnx_merge.graph.inputs import describe
-from onnx_merge.graph.splitting import split
+from onnx_merge.graph.core.export import export
+from onnx_merge.graph.core.inputs import describe
+from onnx_merge.graph.layers.splitting import split
+from onnx_merge.graph.units.groups import Structure
 from onnx_merge.io.load import load
 from onnx_merge.methods import lowrank
 from onnx_merge.runtime.engine import Engine

@@ -16,17 +16,17 @@ from transformer import encoder, sentences
 from onnx_merge import GateError, compress
 from onnx_merge.analysis.model import analyse
 from onnx_merge.arrays import Lazy
+from onnx_merge.costs import census
+from onnx_merge.costs.timer import Timer
 from onnx_merge.errors import ModelError
-from onnx_merge.graph import census
-from onnx_merge.graph.export import export
+from onnx_merge.graph.core.export import export
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.passes.quantize import check
 from onnx_merge.passes.quantize.choose import closure
-from onnx_merge.quality.timing import Bench
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.layerwise import LayerwiseRunner
 from onnx_merge.runtime.samples import Batch
-from onnx_merge.runtime.stages import Stages
 
 IMAGES = normal(200, 4, 8, 8)
 PADS = "<pads=[1,1,1,1]>"
@@ -54,7 +54,7 @@ def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
     assert (list(written.graph.input), written.graph.output) == (model.graph.input[:1], model.graph.output)
     assert (written.producer_name, written.doc_string) == ("someone", "a model")
     assert written.metadata_props == model.metadata_props
-    assert 0.4 < job.study.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2.5
+    assert 0.4 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2.5
     weights = [onnx.numpy_helper.to_array(t) for t in written.graph.initializer if t.data_type == t.INT8]
     assert max(np.abs(w).max() for w in weights) == 64  # 2 × 255 × 64 fits in 16 bits
 
@@ -62,9 +62,9 @@ def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
 def test_a_judged_value_is_the_one_that_the_written_model_computes():
     body = f"h = Conv{PADS}(x, w1) r = Relu(h) logits = Conv(r, w2) y = Sigmoid(logits)"
     job = Run(build("(float[N,4,8,8] x) => (float[N,4,8,8] y)", body, w1=(32, 4, 3, 3), w2=(4, 32, 1, 1)), IMAGES)
-    assert [part.name for part in job.jury.task.parts] == ["logits"]
+    assert [part.name for part in job.evaluator.task.parts] == ["logits"]
     net, feed = job.quantiser.apply(np.inf)[0], {"x": IMAGES[:4]}
-    (values,) = Stages(Engine(), net, [Batch.of(feed)], ["logits"]).fetch(["logits"])
+    (values,) = LayerwiseRunner(Engine(), net, [Batch.of(feed)], ["logits"]).fetch(["logits"])
     np.testing.assert_allclose(1 / (1 + np.exp(-values["logits"])), run(job.written()[0], feed)[0], atol=1e-6)
 
 
@@ -72,9 +72,9 @@ def test_the_layers_that_suffer_stay_float():
     """One channel between w2 and w3 is so large that it leaves the others no levels."""
     model = change(change(residual(), "w2", 0, lambda w: 300 * w[0]), "w3", np.s_[:, 0], lambda w: w[:, 0] / 300)
     job = Run(model, IMAGES)
-    assert job.study.loss(job.quantiser.apply(np.inf)[0]) > 0.05
+    assert job.stats.loss(job.quantiser.apply(np.inf)[0]) > 0.05
     assert job.written(0.01)[1] == ["w2", "w3"]
-    assert job.study.loss(job.quantiser.apply(0.01)[0]) < 0.01
+    assert job.stats.loss(job.quantiser.apply(0.01)[0]) < 0.01
     assert all(job.quantiser.predict(loss) <= loss for loss in (0, 1e-4, 1e-3, 1e-2))
     assert job.quantiser.apply(0)[0] is job.net
 
@@ -94,7 +94,7 @@ def test_text_with_a_table_a_shared_weight_and_external_data(tmp_path):
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     written, _ = (job := Run(tmp_path / "model.onnx", sentences(200))).written()
     assert sorted(t.data_type for t in written.graph.initializer if len(t.dims) == 2) in ([2, 3], [3, 3])
-    assert 0.5 < job.study.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2
+    assert 0.5 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2
 
 
 def test_a_factorised_student():
@@ -231,7 +231,7 @@ def test_the_command_judges_the_int8_model_and_counts_its_integers(digits):
 
 
 def test_alone_it_prunes_nothing_and_says_when_it_is_no_faster(digits, monkeypatch):
-    monkeypatch.setattr(Bench, "latencies", lambda *_: ((1, 1), (1, 1, 1)))
+    monkeypatch.setattr(Timer, "latencies", lambda *_: ((1, 1), (1, 1, 1)))
     report = compress(SAMPLES / "digits_sigmoid.onnx", data=digits, quantize=True).report
     assert report.after.params == report.before.params
     assert not report.lossless

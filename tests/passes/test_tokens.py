@@ -5,10 +5,10 @@ import pytest
 from helpers import assert_equivalent, build, normal, run
 from transformer import encoder, traced
 
-from onnx_merge.graph import cost
-from onnx_merge.graph.export import export
-from onnx_merge.graph.surgery import narrow
+from onnx_merge.costs import counts as cost
+from onnx_merge.graph.core.export import export
 from onnx_merge.graph.tokens.encoder import find_encoder
+from onnx_merge.graph.units.surgery import narrow
 from onnx_merge.passes.lossless.unread import drop_unread
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
@@ -44,7 +44,7 @@ def test_exact_without_merges_and_for_identical_tokens(case):
     shapes = structure.seen.shape
     assert {name for name, shape in after.seen.shape.items() if shapes.get(name, shape) != shape} <= changed
     shares = found.shares(level)
-    left = sum(cost.node_macs(structure, node) * shares.get(key, 1) for key, node in structure.net.nodes.items())
+    left = sum(cost.node_macs(structure.seen, node) * shares.get(key, 1) for key, node in structure.net.nodes.items())
     assert cost.macs(after).whole == pytest.approx(left + found.added(level))
     assert not Backward(Engine(), net, ["y"], ["x0"]).gaps(twins(2, tokens))
 

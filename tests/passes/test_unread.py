@@ -7,9 +7,9 @@ from transformer import encoder, traced
 
 from onnx_merge import compress
 from onnx_merge.analysis.model import analyse
-from onnx_merge.graph import cost
-from onnx_merge.graph.export import export
-from onnx_merge.graph.surgery import narrow
+from onnx_merge.costs import counts as cost
+from onnx_merge.graph.core.export import export
+from onnx_merge.graph.units.surgery import narrow
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.passes.lossless.unread import drop_unread

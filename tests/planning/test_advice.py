@@ -8,7 +8,7 @@ from tasks import FRESH, X, curves, fitted
 
 from onnx_merge import GateError, compress
 from onnx_merge.options import Options
-from onnx_merge.quality.jury import Jury
+from onnx_merge.quality.evaluator import Evaluator
 
 MODEL = fitted(curves(FRESH, 3))
 QUICK = {"effort": "quick", "threads": 1}
@@ -38,8 +38,8 @@ def test_against_a_limit_a_bolder_candidate_is_tried_only_after_the_milder_has_p
         seen.append(net)
         return SimpleNamespace(refusal=net in refused)
 
-    jury = SimpleNamespace(_options=Options(max_drop=1, data=X), verdict=verdict)
-    result, _ = Jury.choose(jury, [SimpleNamespace(final=name) for name in "abc"])
+    evaluator = SimpleNamespace(_options=Options(max_drop=1, data=X), verdict=verdict)
+    result, _ = Evaluator.choose(evaluator, [SimpleNamespace(final=name) for name in "abc"])
     assert (result.final, "".join(seen)) == (chosen, tried)
 
 

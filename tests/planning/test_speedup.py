@@ -5,9 +5,9 @@ import pytest
 from helpers import SAMPLES
 
 from onnx_merge import TargetError, UsageError, compress
-from onnx_merge.graph.export import export
+from onnx_merge.costs.timer import Timer
+from onnx_merge.graph.core.export import export
 from onnx_merge.io.load import load
-from onnx_merge.quality.timing import Bench
 from onnx_merge.runtime.engine import Engine
 
 SIGMOID, CNN = SAMPLES / "digits_sigmoid.onnx", SAMPLES / "digits_cnn.onnx"
@@ -20,16 +20,16 @@ def milliseconds(net):
 @pytest.fixture
 def clock(monkeypatch):
     """Its list holds factors by which the next final timings come out slower."""
-    slower, written, last = [], Bench.written, []
+    slower, written, last = [], Timer.written, []
 
     def latencies(self, session):
         old, new = milliseconds(self._loaded.net), (1 + last[-1].params / 5000) * (slower.pop() if slower else 1)
         return (old, new), (new / old,) * 3
 
-    monkeypatch.setattr(Bench, "written", lambda self, parts: last.append(parts) or written(self, parts))
-    monkeypatch.setattr(Bench, "speedup", lambda self, net: milliseconds(self._loaded.net) / milliseconds(net))
-    monkeypatch.setattr(Bench, "latencies", latencies)
-    monkeypatch.setattr(Bench, "profile", lambda self, net: {})
+    monkeypatch.setattr(Timer, "written", lambda self, parts: last.append(parts) or written(self, parts))
+    monkeypatch.setattr(Timer, "speedup", lambda self, net: milliseconds(self._loaded.net) / milliseconds(net))
+    monkeypatch.setattr(Timer, "latencies", latencies)
+    monkeypatch.setattr(Timer, "profile", lambda self, net: {})
     return slower
 
 
@@ -70,14 +70,14 @@ def test_a_plan_for_another_model_is_refused():
 @pytest.mark.parametrize(("path", "shape"), [(SIGMOID, (1, 64)), (CNN, (1, 1, 8, 8))])
 def test_the_profile_finds_every_layer_in_its_fused_node(path, shape):
     loaded = load(path)
-    found = Bench(Engine(), loaded, {"pixels": np.ones(shape, np.float32)}, 1).profile(loaded.net)
+    found = Timer(Engine(), loaded, {"pixels": np.ones(shape, np.float32)}, 1).profile(loaded.net)
     for node in (node for node in loaded.net.nodes.values() if node.op in ("Conv", "Gemm")):
         assert found.keys() & {node.outputs[0], *(x.outputs[0] for x in loaded.net.users().get(node.outputs[0], ()))}
 
 
 def test_the_input_shape_is_the_one_timed(monkeypatch, digits):
     shapes = []
-    timed = "onnx_merge.runtime.latency.latencies"
+    timed = "onnx_merge.costs.stopwatch.latencies"
     monkeypatch.setattr(timed, lambda a, b, feed, care: shapes.append(feed["pixels"].shape) or ((1, 1), (1, 1, 1)))
     compress(SIGMOID, data=digits, input_shape=[16, 64])
     assert shapes == [(16, 64)]

@@ -6,10 +6,10 @@ from helpers import build, normal
 
 from onnx_merge import GateError, ModelError, compress
 from onnx_merge.analysis.model import analyse
-from onnx_merge.graph.surgery import Student
+from onnx_merge.costs.timer import Timer
+from onnx_merge.graph.units.student import Student
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
-from onnx_merge.quality.timing import Bench
 from onnx_merge.quality.verify import verify
 from onnx_merge.runtime.engine import Engine
 
@@ -27,7 +27,7 @@ def check(original, result, lossless, int8=None, data=None, **limits):
     loaded = load(original)
     model = analyse(loaded.net, Engine(), Options.of({"data": data}))
     student = Student(edited(result), np.ones(0, bool), int8=int8 and edited(int8))
-    verify(model.structure, Bench(Engine(), loaded, model.feeds[0], 1), student, model.feeds, lossless, **limits)
+    verify(model.structure, Timer(Engine(), loaded, model.feeds[0], 1), student, model.feeds, lossless, **limits)
 
 
 def ending(declared, nodes, weight=WEIGHT):

@@ -5,7 +5,8 @@ import pytest
 from helpers import SAMPLES
 
 from onnx_merge import UsageError, compress
-from onnx_merge.runtime import engine, latency
+from onnx_merge.costs import stopwatch as latency
+from onnx_merge.runtime import engine
 from onnx_merge.runtime.engine import Engine
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ...arrays import Array, Store
 from ...methods.solve import finite
+from ...runtime.layerwise import LayerwiseRunner
 from ...runtime.samples import Samples
-from ...runtime.stages import Stages
 from ...settings import SETTINGS
 from ..variations import stored
 from .synthesis import Synthesiser
@@ -48,7 +48,7 @@ class Echo:
     def once(self, samples: Samples) -> Samples:
         """The `samples`, with the output in the place of the input."""
         batches = self._maker.runner.batches(samples)
-        runs = Stages(self._maker.runner.engine, self._maker.structure.net, batches, [self._output])
+        runs = LayerwiseRunner(self._maker.runner.engine, self._maker.structure.net, batches, [self._output])
         blocks = []
         for batch, values in zip(batches, runs.fetch([self._output])):
             feed = Samples(batch.items).stacked()

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ...arrays import Array, generator
-from ...runtime.stages import Stages
+from ...runtime.layerwise import LayerwiseRunner
 from ...settings import SETTINGS
 from .sources import Level, Numbers
 from .synthesis import Synthesiser
@@ -41,7 +41,7 @@ def infer_levels(maker: Synthesiser, outputs: Sequence[str]) -> None:
 def _trial(maker: Synthesiser, names: Sequence[str]) -> list[Array]:
     """Some values, `[samples, *shape]`, on a few samples."""
     batches = maker.runner.batches(maker.draw(SETTINGS.trial_samples, "trial", checking=True))
-    found = list(Stages(maker.runner.engine, maker.structure.net, batches, []).fetch(names))
+    found = list(LayerwiseRunner(maker.runner.engine, maker.structure.net, batches, []).fetch(names))
     return [np.concatenate([v[n].astype(float).reshape(b.size, -1) for b, v in zip(batches, found)]) for n in names]
 
 

@@ -11,12 +11,12 @@ from math import prod
 import numpy as np
 
 from ...arrays import Array
-from ...graph.entry import Entry, find_entry, table_size
-from ...graph.groups import Structure
-from ...graph.inputs import Input
+from ...graph.core.inputs import Input
+from ...graph.layers.entry import Entry, find_entry, table_size
+from ...graph.units.groups import Structure
 from ...methods import noise, solve, windows
 from ...settings import SETTINGS
-from ..shapes import image_axis
+from .shapes import image_axis
 
 
 @dataclass(frozen=True)

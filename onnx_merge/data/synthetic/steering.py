@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import softmax
 
 from ...arrays import Array
-from ...graph.net import Net
+from ...graph.core.net import Net
 from ...methods import noise, solve
 from ...runtime.gradient import Backward
 from ...runtime.runner import Runner

@@ -7,8 +7,8 @@ from itertools import islice
 import numpy as np
 
 from ...arrays import Array, Feed, Store, generator
-from ...graph.groups import Structure
-from ...graph.inputs import Input
+from ...graph.core.inputs import Input
+from ...graph.units.groups import Structure
 from ...progress import announce
 from ...runtime.masks import is_mask
 from ...runtime.runner import Runner

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..layers import Layer
-from ..net import Net, Node
-from ..observed import Observed
-from ..tape import Gradient, Shape
-from ..tracer import Tracer
+from ..core.net import Net, Node
+from ..layers.layer import Layer
+from ..shapes.observed import Observed
+from ..units.tracer import Tracer
 from . import (
     attention,
     convolution,
@@ -26,6 +25,7 @@ from . import (
     weighted,
 )
 from .elementwise import general, linear, rectifier, slope
+from .tape import Gradient, Shape
 
 ORT = "com.microsoft"
 QUANTISED = weighted.QUANTISED

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from ...arrays import Array
-from ..net import Node
-from ..tape import NoGradient, Shape, Tape
-from ..tracer import Editor, Tracer, along
+from ..core.net import Node
+from ..units.tracer import Editor, Tracer, along
+from .tape import NoGradient, Shape, Tape
 from .weighted import computed_weights, swapped
 
 

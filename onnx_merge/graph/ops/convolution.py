@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 
 from ...methods.windows import Window
-from ..kernels import kernel_of, window_of
-from ..layers import is_depthwise
-from ..net import Node
-from ..tape import Shape, Tape
-from ..tracer import Editor, Tracer, along
+from ..core.net import Node
+from ..layers.kernels import kernel_of, window_of
+from ..layers.layer import is_depthwise
+from ..units.tracer import Editor, Tracer, along
+from .tape import Shape, Tape
 from .weighted import computed_weights
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...arrays import Array
-from ..net import Node
-from ..tape import Gradient, Tape
-from ..tracer import Kind, Tracer, varying
+from ..core.net import Node
+from ..units.tracer import Kind, Tracer, varying
+from .tape import Gradient, Tape
 
 STEP = 2**-8  # of a central difference, whose error in float32 is least about here
 Operand = tuple[int, Array | None, tuple[int, ...]]  # input index, labels, shape

@@ -2,11 +2,11 @@
 
 from onnx import helper
 
-from ..net import Node
-from ..tape import Tape
-from ..tracer import Tracer
+from ..core.net import Node
+from ..units.tracer import Tracer
 from .indexing import gather_gradient
 from .normalising import layer_norm_gradient
+from .tape import Tape
 
 EMBEDDINGS = {0: 2, 8: 3, 1: 4}  # of EmbedLayerNormalization: an input of ids -> the table that it indexes
 

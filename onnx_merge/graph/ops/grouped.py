@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..net import Node
-from ..tape import NoGradient, Tape
-from ..tracer import Tracer
+from ..core.net import Node
+from ..units.tracer import Tracer
 from .attention import by_head, find_heads, head_gradient, spread
+from .tape import NoGradient, Tape
 
 PAST, COSINES, POSITIONS, BIAS, SINKS = 3, 7, 9, 10, 11  # inputs
 

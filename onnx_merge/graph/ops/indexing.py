@@ -4,9 +4,9 @@ from math import prod
 
 import numpy as np
 
-from ..net import Node
-from ..tape import Tape
-from ..tracer import Editor, Tracer, along, varying
+from ..core.net import Node
+from ..units.tracer import Editor, Tracer, along, varying
+from .tape import Tape
 
 
 def concat(t: Tracer, node: Node) -> None:

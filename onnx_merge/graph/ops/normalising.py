@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 
 from ...arrays import Array
-from ..layers import is_inference_norm
-from ..net import Node
-from ..tape import NoGradient, Tape
-from ..tracer import Editor, Kind, Tracer, varying
+from ..core.net import Node
+from ..layers.layer import is_inference_norm
+from ..units.tracer import Editor, Kind, Tracer, varying
+from .tape import NoGradient, Tape
 
 
 def channel_norm(t: Tracer, node: Node) -> None:

@@ -5,12 +5,12 @@ from math import prod
 import numpy as np
 
 from ...arrays import Array
-from ..net import Node
-from ..tape import NoGradient, Shape, Tape
-from ..terms import spell
-from ..tracer import Tracer
+from ..core.net import Node
+from ..shapes.terms import spell
+from ..units.tracer import Tracer
 from .elementwise import Operand, join
 from .sizing import Dims, Facts
+from .tape import NoGradient, Shape, Tape
 from .weighted import NO_MATRIX, is_dequantised, product_gradient, quantised
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array
-from ..net import Net, Node
-from ..recurrence import GATES, identity, is_core
-from ..tape import Shape
-from ..tracer import Editor, Feedback, Tracer
+from ..core.net import Net, Node
+from ..rewrites.recurrence import GATES, identity, is_core
+from ..units.tracer import Editor, Feedback, Tracer
+from .tape import Shape
 
 _THROUGH_ZERO = {"tanh", "relu", "leakyrelu", "softsign", "elu", "scaledtanh"}
 

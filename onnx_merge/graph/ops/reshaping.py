@@ -6,11 +6,11 @@ import numpy as np
 
 from ...arrays import Array
 from ...settings import SETTINGS
-from ..builder import Builder
-from ..net import Node
-from ..sizes import proportional
-from ..tape import Tape
-from ..tracer import Editor, Tracer, varying
+from ..core.builder import Builder
+from ..core.net import Node
+from ..shapes.sizes import proportional
+from ..units.tracer import Editor, Tracer, varying
+from .tape import Tape
 
 
 def reshaped(labels: Array, before: tuple[int, ...], after: tuple[int, ...]) -> tuple[Array, Array] | None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Array
-from ..net import Node
-from ..observed import Observed
-from ..sizes import Dim, Size, quotient
+from ..core.net import Node
+from ..shapes.observed import Observed
+from ..shapes.sizes import Dim, Size, quotient
 
 Dims = Sequence[Dim | None]  # None where nothing is known
 TO_THE_END = 2**31 - 1  # as the end of a Slice

@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 
-from ..kernels import window_of
-from ..net import Node
-from ..tape import NoGradient, Tape
-from ..tracer import Editor, Tracer
+from ..core.net import Node
+from ..layers.kernels import window_of
+from ..units.tracer import Editor, Tracer
+from .tape import NoGradient, Tape
 
 
 def pool(t: Tracer, node: Node) -> None:

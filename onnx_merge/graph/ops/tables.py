@@ -11,8 +11,8 @@ from math import prod
 import numpy as np
 
 from ...arrays import Lazy
-from ..net import Node
-from ..tracer import Editor, Tracer, varying
+from ..core.net import Node
+from ..units.tracer import Editor, Tracer, varying
 from .reshaping import reshaped
 
 Axes = frozenset[int]

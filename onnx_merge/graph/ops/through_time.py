@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..builder import Builder
-from ..net import Node
-from ..recurrence import is_core
-from ..tape import NoGradient, Tape
+from ..core.builder import Builder
+from ..core.net import Node
+from ..rewrites.recurrence import is_core
 from .elementwise import STEP
+from .tape import NoGradient, Tape
 
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _PARAMETERS = {

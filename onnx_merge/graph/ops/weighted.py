@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 
-from ..layers import Layer
-from ..net import Node
-from ..tape import Shape, Tape
-from ..tracer import Tracer, along
+from ..core.net import Node
+from ..layers.layer import Layer
+from ..units.tracer import Tracer, along
+from .tape import Shape, Tape
 
 QUANTISED = "is quantised: merge first and quantise after"
 NO_MATRIX = "has no constant float matrix for a weight"

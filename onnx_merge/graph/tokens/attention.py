@@ -1,8 +1,8 @@
 """Finds the parts of attention in a graph: the mixing, its weights, its keys, and masks that hide nothing."""
 
-from ..net import Net, Node
-from ..observed import Observed
+from ..core.net import Net, Node
 from ..ops import is_pointwise
+from ..shapes.observed import Observed
 from .axes import REGROUPING
 
 

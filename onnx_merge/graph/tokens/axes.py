@@ -4,11 +4,11 @@ from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
-from ..net import Net, Node
-from ..observed import Observed
+from ..core.net import Net, Node
 from ..ops import ORT, is_pointwise
 from ..ops.sizing import TO_THE_END
-from ..sizes import Dim, Size, proportional
+from ..shapes.observed import Observed
+from ..shapes.sizes import Dim, Size, proportional
 
 
 class Place(NamedTuple):

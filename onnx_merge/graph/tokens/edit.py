@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ..builder import Builder
-from ..net import Net, Node
-from ..observed import Observed
+from ..core.builder import Builder
+from ..core.net import Net, Node
 from ..ops.sizing import TO_THE_END
+from ..shapes.observed import Observed
 from .axes import picked
 
 Count = int | str  # a number, or the name of a vector that holds one

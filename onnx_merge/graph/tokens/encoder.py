@@ -6,11 +6,11 @@ from math import prod
 from onnx import helper
 
 from ...settings import SETTINGS
-from ..builder import Builder
-from ..cost import node_macs
-from ..groups import Structure
-from ..net import Net, Node
+from ..core.builder import Builder
+from ..core.net import Net, Node
 from ..ops import op_of
+from ..ops.macs import node_macs
+from ..units.groups import Structure
 from . import attention, matching
 from .axes import FUSED_BIAS
 from .edit import Count, finish, length, part, retarget, vector
@@ -37,7 +37,7 @@ def find_encoder(structure: Structure) -> Encoder | str | None:
 class Encoder:
     def __init__(self, structure: Structure, flow: Flow) -> None:
         self._flow, self._seen = flow, structure.seen
-        macs = {node: node_macs(structure, node) for node in structure.net.nodes.values()}
+        macs = {node: node_macs(structure.seen, node) for node in structure.net.nodes.values()}
         self._macs = {node: n for node, n in macs.items() if n and not flow.tokens.keys().isdisjoint(node.reads)}
         self._counts = [self._schedule(0)]  # for each level, the tokens at each stage
         whole, least, options = sum(macs.values()), 0.0, [self._schedule(step / 200) for step in range(1, 400)]

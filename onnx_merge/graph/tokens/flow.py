@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..net import Net, Node
-from ..observed import Observed
+from ..core.net import Net, Node
 from ..ops import is_pointwise
 from ..ops.sizing import TO_THE_END
+from ..shapes.observed import Observed
 from .attention import is_uniform, softmax_behind
 from .axes import FUSED_BIAS, REGROUPING, Place, integers, is_old_softmax, picked, regrouped, sources, stands_alone
 

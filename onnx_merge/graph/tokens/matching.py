@@ -5,7 +5,7 @@ Tokens alternate between targets and movers. The movers that best match a target
 
 from onnx import TensorProto
 
-from ..builder import Builder
+from ..core.builder import Builder
 from .edit import Count, length, part, vector
 
 

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from ...arrays import Array
-from ...graph.groups import Group, Structure
-from ...graph.layers import Layer
-from ...graph.net import Net
-from ...graph.sharing import Weight
-from ...graph.tracer import Cut, Step, varying
+from ...graph.core.net import Net
+from ...graph.layers.layer import Layer
+from ...graph.layers.sharing import Weight
+from ...graph.units.groups import Group, Structure
+from ...graph.units.tracer import Cut, Step, varying
 from ...methods.duplicates import TOLERANCE, first_equal, multiples
 from ...runtime.probe import all_values
 from ...runtime.runner import Runner

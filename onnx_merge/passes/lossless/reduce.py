@@ -8,12 +8,13 @@ from collections.abc import Collection
 import numpy as np
 
 from ...arrays import Array
-from ...graph import growth
-from ...graph.groups import Group, Structure
-from ...graph.layers import Layer, WeightOverflow
-from ...graph.net import Net
-from ...graph.sharing import Weight
-from ...graph.surgery import Student, narrow
+from ...graph.core.net import Net
+from ...graph.layers.layer import Layer, WeightOverflow
+from ...graph.layers.sharing import Weight
+from ...graph.units import growth
+from ...graph.units.groups import Group, Structure
+from ...graph.units.student import Student
+from ...graph.units.surgery import narrow
 from ...progress import track
 from ...runtime.runner import Runner
 from .facts import Facts

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from ...graph.builder import Builder
-from ...graph.cost import node_macs
-from ...graph.fusion import MARK
-from ...graph.groups import Structure
-from ...graph.net import Net, Node
+from ...graph.core.builder import Builder
+from ...graph.core.net import Net, Node
+from ...graph.ops.macs import node_macs
 from ...graph.ops.sizing import TO_THE_END
-from ...graph.sizes import Dim
+from ...graph.rewrites.fusion import MARK
+from ...graph.shapes.sizes import Dim
 from ...graph.tokens.axes import Place, is_old_softmax, picked, sources, stands_alone
 from ...graph.tokens.edit import Count, broadcast, finish, length, part, retarget
+from ...graph.units.groups import Structure
 
 
 @dataclass
@@ -40,7 +40,9 @@ def drop_unread(structure: Structure) -> tuple[Net, str] | None:
     regions = [region for region in _candidates(structure) if _grow(structure, region)]
     if not regions:
         return None
-    region = max(regions, key=lambda r: sum(node_macs(structure, node) for node in r.nodes) * (1 - r.kept / r.count))
+    region = max(
+        regions, key=lambda r: sum(node_macs(structure.seen, node) for node in r.nodes) * (1 - r.kept / r.count)
+    )
     what = "the one token that is read" if region.kept == 1 else f"the {region.kept} tokens that are read"
     return _as_loaded(_rewrite(structure, region)), f"the last layers compute only {what}"
 
@@ -107,7 +109,7 @@ def _grow(structure: Structure, region: _Region) -> bool:
         saving, before = set[Node](), len(barred)
         for node, (place, found) in reversed(region.nodes.items()):
             inputs = [(net.source(node.inputs[index]), node.inputs[index], at) for index, at in found.items()]
-            if node_macs(structure, node) or any(source in saving for source, _, _ in inputs):
+            if node_macs(structure.seen, node) or any(source in saving for source, _, _ in inputs):
                 saving.add(node)
             idle = node not in saving and can_cut(node.outputs[0], place)
             if idle or not all(source in region.nodes or can_cut(name, at) for source, name, at in inputs):

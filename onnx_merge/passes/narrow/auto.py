@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from ...arrays import Array
-from ...graph.groups import Structure
-from ...graph.surgery import Student, narrow
-from ...methods.cost import Offer
-from ...recovery.study import Study
+from ...costs.pricing import Offer
+from ...graph.units.groups import Structure
+from ...graph.units.student import Student
+from ...graph.units.surgery import narrow
+from ...recovery.teacher import TeacherStats
 from ..move import Move
 from ..scaling import Change
 from .ranking import rank_units
@@ -19,10 +20,10 @@ class Auto(Move):
         """`alive` marks the units that are not dead, and `widths` are those that each group may take."""
         self._structure, self._alive, self.offers = structure, alive, [Offer(allowed) for allowed in widths]
 
-    def predict(self, study: Study) -> list[Change]:
+    def predict(self, stats: TeacherStats) -> list[Change]:
         pairs = zip(self._structure.groups, self.offers)
         cuts = {group: offer for group, offer in pairs if offer.sizes[0] < self._alive[group.units].sum()}
-        self._rankings, changes = rank_units(study, self._alive, cuts)
+        self._rankings, changes = rank_units(stats, self._alive, cuts)
         return changes
 
     def apply(self, student: Student, sizes: Array) -> None:

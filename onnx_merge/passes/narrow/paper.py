@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...arrays import Array, generator
-from ...graph.groups import Group, Structure
-from ...graph.layers import Layer
-from ...graph.net import Net
-from ...graph.surgery import Student, narrow
-from ...graph.surroundings import Surroundings
+from ...costs.pricing import Cost, Offer
+from ...graph.core.net import Net
+from ...graph.layers.layer import Layer
+from ...graph.layers.surroundings import Surroundings
+from ...graph.units.groups import Group, Structure
+from ...graph.units.student import Student
+from ...graph.units.surgery import narrow
 from ...methods import merge, obs, windows
-from ...methods.allocate import equal_ratios
-from ...methods.cost import Cost, Offer
 from ...options import Options
 from ...progress import track
-from ...recovery.study import Study
+from ...recovery.teacher import TeacherStats
+from ...runtime.layerwise import LayerwiseRunner
 from ...runtime.rows import Sampler, input_rows, joined
 from ...runtime.runner import Runner
 from ...runtime.samples import Samples
-from ...runtime.stages import Stages
 from ...settings import SETTINGS
 from ..move import Move
 from ..scaling import Change
@@ -38,8 +38,8 @@ class Paper(Move):
         self.offers = [Offer(allowed) for allowed in widths]
         equal_ratios(self.offers, cost)
 
-    def predict(self, study: Study) -> list[Change]:
-        self._fitting = study.fitting
+    def predict(self, stats: TeacherStats) -> list[Change]:
+        self._fitting = stats.fitting
         return []
 
     def apply(self, student: Student, sizes: Array) -> None:
@@ -77,7 +77,7 @@ class _Merger:
     def __init__(self, structure: Structure, start: Student, runner: Runner, samples: Samples, options: Options):
         self.structure, self.net, self.alive, self.options = structure, start.net, start.alive, options
         goals = [layer.output for layer in structure.layers.values()]
-        self.stages = Stages(runner.engine, self.net, runner.batches(samples, trim=True), goals)
+        self.stages = LayerwiseRunner(runner.engine, self.net, runner.batches(samples, trim=True), goals)
 
     def narrow(self, group: Group, width: int) -> Array:
         """Returns each unit's representative, as an index in the group; -1 for a unit that was dead."""
@@ -184,3 +184,9 @@ class _Merger:
 
         grid = np.sinh(np.linspace(-10, 10, 8001))
         return merge.Activation(apply, grid, apply(grid).astype(float))
+
+
+def equal_ratios(offers: Sequence[Offer], cost: Cost) -> None:
+    """Give the groups' offers losses whose best allocation keeps the same share of each."""
+    for offer, price in zip(offers, cost.prices(cost.full) * cost.full / max(cost.whole, 1)):
+        offer.loss = (price + 1e-30) * np.log(offer.sizes[-1] / offer.sizes)

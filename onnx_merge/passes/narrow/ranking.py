@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...arrays import Array, Store
-from ...graph.groups import Group, Structure
-from ...graph.layers import Layer
-from ...graph.sharing import Weight
+from ...costs.pricing import Offer
+from ...graph.layers.layer import Layer
+from ...graph.layers.sharing import Weight
+from ...graph.units.groups import Group, Structure
 from ...methods import obs, solve, windows
-from ...methods.cost import Offer
 from ...methods.regress import Design
 from ...recovery import feedback
 from ...recovery.pooling import Pool, pooled
-from ...recovery.study import Study
+from ...recovery.teacher import TeacherStats
 from ...runtime.rows import Sampler, input_rows, joined
 from ...settings import SETTINGS
 from ..scaling import Change, effects_on_uses
@@ -60,13 +60,13 @@ class _Consumer:
 
 
 def rank_units(
-    study: Study, alive: Array, offers: Mapping[Group, Offer]
+    stats: TeacherStats, alive: Array, offers: Mapping[Group, Offer]
 ) -> tuple[dict[Group, obs.Ranking], list[Change]]:
     """Over each group's live units. Fills in the offers' losses, and gives the change that halving each group makes."""
-    structure, teacher = study.structure, study.teacher(unseen=any(len(offer.sizes) > 1 for offer in offers.values()))
+    structure, teacher = stats.structure, stats.teacher(unseen=any(len(offer.sizes) > 1 for offer in offers.values()))
     consumers: dict[Weight, _Consumer] = {}
     rankings: dict[Group, obs.Ranking] = {}
-    halvings, store, rng = [], Store(), study.fitting.rng("ranking")
+    halvings, store, rng = [], Store(), stats.fitting.rng("ranking")
     readers = {group: {structure.weights[x]: at for x, at in group.columns.items()} for group in offers}
 
     def draw(layer: Layer, uses: int) -> tuple[Sampler, list[Array]]:
@@ -74,7 +74,7 @@ def rank_units(
         columns, places = int(live.sum()) * layer.kernel.window.taps, _sites(structure, layer, live)
         wanted = max(SETTINGS.least_rows, SETTINGS.rows_per_column * columns) // 2
         wanted = wanted if places is None else max(1000, 40 * len(places) // places.shape[1])
-        importance, parts = study.fishers[layer].importance, []
+        importance, parts = stats.fishers[layer].importance, []
         sampler = Sampler(structure, layer, teacher.batches, -(-wanted // uses), columns * uses, rng, importance)
         for values in teacher.fetch([layer.input, layer.output], sampler.count):
             x = values[layer.input] if live.all() else values[layer.input].compress(live, layer.kernel.in_axis)
@@ -82,22 +82,22 @@ def rank_units(
         return sampler, [joined(parts)]
 
     layers = [x for x in structure.layers.values() if any(x in g.columns for g in offers)]
-    for pool in pooled(study, layers, draw, "Ranking units"):
-        consumers[pool.weight] = _study(study, pool, alive)
+    for pool in pooled(stats, layers, draw, "Ranking units"):
+        consumers[pool.weight] = _study(stats, pool, alive)
         for group in [g for g in offers if g not in rankings and consumers.keys() >= readers[g].keys()]:
             live, offer = alive[group.units], offers[group]
             variables = {
                 c: consumers[c].variables(at[live], c.lead.kernel.window.taps) for c, at in readers[group].items()
             }
             views, count = [consumers[c].view(at) for c, at in variables.items()], int(live.sum())
-            loops = feedback.views(study, group, alive)
+            loops = feedback.views(stats, group, alive)
             ranking = rankings[group] = obs.rank(views + loops, count, int(offer.sizes[0]) * (len(offer.sizes) == 1))
             if len(offer.sizes) > 1:
                 edits: dict[Layer, Callable[[Array], Array]] = {}
                 for c, at in variables.items():
                     removed = at.reshape(count, -1)[ranking.order[count // 2 :]].ravel()
-                    weights, means = consumers[c].change(c.read(study.net)[0], removed)
-                    edits |= effects_on_uses(study.net, c, store.keep(weights), means)
+                    weights, means = consumers[c].change(c.read(stats.net)[0], removed)
+                    edits |= effects_on_uses(stats.net, c, store.keep(weights), means)
                 offer.loss = ranking.loss[np.minimum(offer.sizes, count)]  # any further units are dead
                 # The edits leave the recurrent weights out, so their part of the loss is left out too.
                 looped = sum(obs.loss_without(view, ranking.order[count // 2 :]) for view in loops)
@@ -107,14 +107,14 @@ def rank_units(
     return rankings, halvings
 
 
-def _study(study: Study, pool: Pool, alive: Array) -> _Consumer:
+def _study(stats: TeacherStats, pool: Pool, alive: Array) -> _Consumer:
     weight, layer, rows = pool.weight, pool.weight.lead, pool.tables.pop()
     taps, spatial = layer.kernel.window.taps, bool(layer.kernel.window.size)
-    rows_alive, live = study.structure.masks(layer, alive)
-    places, intercept = _sites(study.structure, layer, live), layer.bias_slot(study.net) is not None
+    rows_alive, live = stats.structure.masks(layer, alive)
+    places, intercept = _sites(stats.structure, layer, live), layer.bias_slot(stats.net) is not None
     offsets = np.zeros((1, 1), np.float32) if weight.uniform else pool.centre(rows)
-    table = weight.read(study.net)[0][:, live] * rows_alive[:, None, None]
-    table = windows.flat(study.fisher_of(weight).weigh(table))
+    table = weight.read(stats.net)[0][:, live] * rows_alive[:, None, None]
+    table = windows.flat(stats.fisher_of(weight).weigh(table))
     if places is None:
         design = Design(rows, pool.weights, intercept, spatial, SETTINGS.ridge)
         mean, owner = design.mean, np.tile(np.flatnonzero(live), taps)

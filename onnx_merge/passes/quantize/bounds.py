@@ -1,7 +1,7 @@
 """Finds the values that a normalisation keeps in range, however large or long the model's input is."""
 
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.net import Net, Node
+from ...graph.shapes.observed import Observed
 from .nans import is_mild
 from .prepare import has_weight
 

@@ -8,8 +8,8 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from ...arrays import Array
-from ...graph.net import Net
-from ...graph.observed import Observed
+from ...graph.core.net import Net
+from ...graph.shapes.observed import Observed
 from . import speed
 from .sensitivity import Losses, Rounding
 from .sites import Scheme, Site

@@ -4,8 +4,8 @@ from string import ascii_lowercase
 
 import numpy as np
 
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.net import Net, Node
+from ...graph.shapes.observed import Observed
 
 # onnxruntime removes these, or carries a DequantizeLinear across them.
 _CROSSED = {"Identity", "Dropout", "Cast", "Pad", "MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.net import Net, Node
+from ...graph.shapes.observed import Observed
 from .prepare import has_weight
 
 # Elementwise ops that give finite values for finite ones, and raise them to no high power.

@@ -9,11 +9,11 @@ import onnx
 from onnx import helper
 
 from ...arrays import Array, Lazy
-from ...graph.export import export
-from ...graph.layers import is_inference_norm
-from ...graph.lift import lift
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.export import export
+from ...graph.core.net import Net, Node
+from ...graph.layers.layer import is_inference_norm
+from ...graph.rewrites.lift import lift
+from ...graph.shapes.observed import Observed
 from ...runtime.probe import observe
 from ...runtime.runner import Runner
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from ...arrays import is_float
 from ...errors import ModelError
-from ...graph.groups import Structure
-from ...graph.net import Net, Node
+from ...graph.core.net import Net, Node
 from ...graph.ops import is_quantised
-from ...graph.surgery import Action
+from ...graph.units.groups import Structure
+from ...graph.units.student import Action
 from ...io.load import MAX_FILE_BYTES
 from ...progress import announce
-from ...recovery.study import Study
+from ...recovery.teacher import TeacherStats
 from .bounds import normalised_values
 from .choose import Chooser
 from .prepare import LEAST_OPSET, has_weight, prepare
@@ -51,16 +51,16 @@ def check(structure: Structure) -> None:
 
 
 class Quantiser:
-    def __init__(self, study: Study, net: Net, keep: Sequence[str]) -> None:
+    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str]) -> None:
         """`net` is float and finished. A layer stays float if a pattern in `keep` matches it or the group it writes."""
-        fitting = study.fitting
+        fitting = stats.fitting
         self._float = net
         self._judged = {*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)}
         self._net, self._seen, names = prepare(net, fitting.runner, self._judged)
         sites = find_sites(self._net, self._seen, self._judged)
         self._layers = {site.node: names[site.node.outputs[0]] for site in sites if site.weight}
         self._reasons: dict[Node, str] = {}  # why a layer computes in float at any loss
-        sites = self._allowed(sites, study.structure, keep)
+        sites = self._allowed(sites, stats.structure, keep)
         # Synthetic inputs say too little of the range of real ones. One row is scaled at little cost.
         bounded = normalised_values(self._net, self._seen) if fitting.real else set()
         bounded = {name for name in bounded if prod(self._seen.shape.get(name, ())[:-1]) > 1}

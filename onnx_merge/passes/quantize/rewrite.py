@@ -7,9 +7,9 @@ import numpy as np
 from onnx import TensorProto
 
 from ...arrays import Array, Lazy
-from ...graph.builder import Builder
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.builder import Builder
+from ...graph.core.net import Net, Node
+from ...graph.shapes.observed import Observed
 from .choose import Choice
 from .fences import add_fences
 from .nans import Check, plan_checks

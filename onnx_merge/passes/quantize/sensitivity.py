@@ -8,13 +8,13 @@ import numpy as np
 from onnx import helper
 
 from ...arrays import Array, Lazy
-from ...graph.net import Net
+from ...graph.core.net import Net
 from ...methods.solve import finite
 from ...progress import track
 from ...recovery.loss import Fitting
 from ...runtime.gradient import Backward
+from ...runtime.layerwise import LayerwiseRunner
 from ...runtime.samples import Batch
-from ...runtime.stages import Stages
 from .rounding import Grid, round_weight, row_error
 from .sites import Scheme, Site
 
@@ -133,7 +133,7 @@ def _calibrate(
     rng = fitting.rng("int8")
     extents = {(site.scheme, name): _Extent() for site in sites for name in site.rounds}
     names = [*loss.terms, *(part.name for part in loss.task.parts), *(name for _, name in extents)]
-    found = Stages(fitting.runner.engine, net, batches, names).fetch(names)
+    found = LayerwiseRunner(fitting.runner.engine, net, batches, names).fetch(names)
     seeds = []
     for _, values in zip(track("Calibrating int8", batches), found):
         seeds.append({name: net.store.keep(seed) for name, seed in loss.directions(values, rng).items()})

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
-from ...graph.net import Net, Node
-from ...graph.observed import Observed
+from ...graph.core.net import Net, Node
+from ...graph.shapes.observed import Observed
 from .nans import keeps_samples
 from .prepare import has_weight, weight_name
 from .rounding import KERNEL_LEVELS, STORED_LEVELS

@@ -7,8 +7,8 @@ an x86 CPU with AVX-512 and VNNI; `benchmarks/int8_speed.py` checks the choices 
 from dataclasses import dataclass
 from math import prod
 
-from ...graph.net import Node
-from ...graph.observed import Observed
+from ...graph.core.net import Node
+from ...graph.shapes.observed import Observed
 from .sites import Scheme, Site
 
 NODE = 400.0  # to start a node

@@ -1,0 +1,1 @@
+"""Reads labels, and pairs them with the samples."""

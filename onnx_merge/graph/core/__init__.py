@@ -1,0 +1,1 @@
+"""The model as a net of nodes: how it is read, edited and written."""

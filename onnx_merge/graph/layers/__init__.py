@@ -1,0 +1,1 @@
+"""Weighted ops as tables of parameters."""

@@ -1,0 +1,1 @@
+"""Units (neurons, channels, heads): how they are traced, grouped and deleted."""
