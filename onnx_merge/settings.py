@@ -1,11 +1,12 @@
 """The constants that tune the result, each with its reason; and how much work each effort buys."""
 
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass
 class Settings:
+    """The tuning constants. `SETTINGS` is the one instance, which benchmarks change to switch something off."""
+
     memory: int = 2**29  # bytes of one kind of thing held at once; the rest waits on disk, or is not drawn
 
     # Samples
@@ -65,8 +66,43 @@ class Settings:
     repair_per_layer: float = 0.06  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
     token_curve: float = 4.0  # tokens fall as this power of depth: fastest at first, so that enough are left at the end
     token_floor: float = 0.06  # the share of the tokens that is always left
-    int8_loss: float = 0.01  # that quantising may add, unless a search sets it; the worst layers stay float
+
+    # Time: docs/latency.md
     time_weight: float = 1.0  # of a share of the time saved, beside the same share of the budget
+    slower_ratio: float = 1.05  # a smaller predicted slowdown is within the error of the prediction
+    unnoticed_time: float = 1000.0  # and so are this many nanoseconds, whatever their share
+
+    # Plans for a budget
+    rival_loss: float = 1.5  # predictions can be off by half, so narrowing alone is built too within this factor
+    milder_tries: int = 3  # of milder targets that a refusal builds, to name one that passes
+    curve_points: int = 16  # of the predicted error at each size
+    curve_training: float = 1 / 3  # the share of the training for each of the two models that anchor that curve
+
+    # The search for --max-drop and --max-error. An excess is a measured loss as a multiple of the limit, and an aim is
+    # the predicted loss that a model is planned for.
+    aim_per_point: float = 1 / 25  # the first aim, for each point of --max-drop
+    custom_score_aim: float = 0.03  # the first aim where the score is the user's function, whose scale is unknown
+    search_trials: int = 4  # with two finalists, they take 2.4 times the training of a single run
+    trial_training: float = 0.1  # the share of the training that a trial gets
+    trial_excess: float = 0.95  # that trials go for
+    trial_enough: float = 0.85  # a trial that passes with a greater excess ends the trials
+    trial_near: float = 0.7  # and with a greater one than this, its size is that of the first finalist
+    finalist_enough: float = 0.8  # a finalist that passes with a smaller excess has room for a second, smaller one
+    finalist_excess: float = 0.92  # that the second goes for; it is the last, so it has more margin than a trial
+    steps_back: tuple[int, ...] = (2, 2, 4, 4, 4)  # how many times lower each further candidate's aim is
+    reuse_within: float = 1.5  # a model that is already built serves for an aim within this factor
+    distinct_aim: float = 0.7  # of the last candidate's: a model that is hardly larger would fail on the same samples
+    tested_candidates: int = 3  # against --max-drop, all are built before the verdict, so they are few
+
+    # The search for --speedup
+    speed_timings: int = 7  # of models, for each goal
+    speed_margin: float = 1.03  # keeps the noise of the last timing from failing a finished model
+    speed_margins: tuple[int, ...] = (1, 3, 6)  # the powers of it that the first and each further goal add
+
+    # Int8
+    int8_loss: float = 0.01  # that quantising may add, unless a search sets it; the worst layers stay float
+    int8_retreats: tuple[int, ...] = (1, 4, 16)  # how many times less loss each candidate may add
+    least_int8_gain: float = 1.05  # with a smaller measured speed-up, the summary says that int8 only saves bytes
 
     # Distillation
     rate: float = 1.3  # of Adam, times the error and √(batch / weights): the noise of a step grows with both
@@ -94,39 +130,51 @@ SETTINGS = Settings()
 
 @dataclass(frozen=True)
 class Effort:
-    """Sizes all optional work, by count, in multiply-accumulates. `cost` is that of one sample's forward pass."""
+    """Sizes the tool's own optional work by count and not by clock, so that a seed fixes the bytes.
 
-    base: float  # training that any model gets
+    Work is counted in multiply-accumulates. `cost` is always the work of one sample's forward pass. None of this
+    predicts the latency of a model, which is for `costs/latency.py`.
+    """
+
+    base: float  # the training that any model gets
     passes: float  # and more, in forward passes over the real samples
-    most: float
+    most: float  # training
     rivals: bool  # whether a plan is built beside one that only narrows, to take the better
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
 
     @staticmethod
-    def cost(macs: Any, elements: Any, nodes: Any) -> Any:
-        """Writing an element takes about as long as 30 multiply-accumulates, and starting a node as 200,000."""
+    def cost(macs: float, elements: float, nodes: float) -> float:
+        """Return the work that a forward pass is charged: 30 for each element written, and 200,000 for each node."""
         return macs + 30 * elements + 2e5 * nodes
 
     @staticmethod
     def update(weights: list[int]) -> float:
-        """The fixed cost of a training step, for layers with so many weights."""
+        """Return the fixed work of one training step, for layers with so many weights."""
         return 300 * sum(weights) + 3e6 * len(weights)
 
     def samples(self, cost: float, params: float) -> int:
-        """How many synthetic samples to make."""
-        least = min(max(2e11 / cost, min(max(1e12 / cost, 32), 256)), 1024)
-        return int(max(least, min(4e10 / cost, params / 4, 20_000)))
+        """Return how many synthetic samples to make.
+
+        Any model gets from 32 to 1,024, as its cost allows. A cheap one gets more, up to one for every four parameters.
+        """
+        for_large_models = min(max(1e12 / cost, 32), 256)
+        least = min(max(2e11 / cost, for_large_models), 1024)
+        for_cheap_models = min(4e10 / cost, params / 4, 20_000)
+        return int(max(least, for_cheap_models))
 
     def probes(self, cost: float, samples: int) -> int:
-        return int(min(max(self.probed * samples + 2e9 / cost, 1), 512, samples))
+        """Return how many of the `samples` a backward pass sees: the effort's share, and more where they are cheap."""
+        wanted = max(self.probed * samples + 2e9 / cost, 1)
+        return int(min(wanted, 512, samples))
 
     def training(self, cost: float, samples: int, params: float) -> float:
-        """A tiny model has converged long before the base is spent."""
-        return min(self.base * min(1, params / 2e5) + self.passes * samples * cost, self.most)
+        """Return the work for distillation. A tiny model gets less, as it converges long before the base is spent."""
+        base = self.base * min(1, params / 2e5)
+        return min(base + self.passes * samples * cost, self.most)
 
 
 EFFORTS = {
-    "quick": Effort(1e11, 0, 1e11, False, 1 / 12),
-    "normal": Effort(1.5e12, 16, 1.8e13, True, 1 / 3),
-    "high": Effort(1.5e13, 160, 1.8e14, True, 1 / 2),
+    "quick": Effort(base=1e11, passes=0, most=1e11, rivals=False, probed=1 / 12),
+    "normal": Effort(base=1.5e12, passes=16, most=1.8e13, rivals=True, probed=1 / 3),
+    "high": Effort(base=1.5e13, passes=160, most=1.8e14, rivals=True, probed=1 / 2),
 }

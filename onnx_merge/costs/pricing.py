@@ -1,152 +1,109 @@
-"""A size, in parameters or multiply-accumulates, as a function of the groups' widths and of other moves."""
+"""Prices any choice among the offers of all moves. Moves that meet in one layer need not know of each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..arrays import Array
+from .offers import Offer, Remainder
+from .operations import Scales
+from .terms import Cost
 
-Factor = dict[int, float]  # group -> the share of an axis that one of its units holds
+_PARTS = (Scales.BOTH, Scales.INPUTS, Scales.OUTPUTS, Scales.NEITHER)  # the last axis of the tables below
 
 
 @dataclass(frozen=True)
-class Term:
-    """`size` at full width, shrinking in proportion along two axes."""
+class Effect:
+    """What the options of one offer do to one cost."""
 
-    size: float
-    first: Factor
-    second: Factor
-    key: int = -1  # of the node whose work or weight it is
-    optional: bool = False  # absent from the net as loaded, but possible in any edited one
-
-
-class Cost:
-    def __init__(
-        self,
-        full: Array,
-        terms: Sequence[Term],
-        fixed: float = 0,
-        originals: Sequence[tuple[int, list[int]]] | None = None,
-    ) -> None:
-        """With `originals` (size, terms), terms are copies: each counts once it shrinks, and an original counts
-        until all its terms have."""
-        self.full, self._fixed, self._originals = full, fixed, originals
-        self.sizes = np.array([term.size for term in terms], float)
-        self.keys = [term.key for term in terms]
-        self._optional = np.array([term.optional for term in terms], bool)
-        self._axes = [_sparse([term.first for term in terms]), _sparse([term.second for term in terms])]
-        self._original_sizes = np.array([size for size, _ in originals or ()], float)
-        pairs = [(at, term) for at, (_, users) in enumerate(originals or ()) for term in users]
-        self._pairs = np.array(pairs, int).reshape(-1, 2).T
-        self.whole = self(full)  # of the model as it came, which budgets are shares of
-
-    def shares(self, widths: Array) -> list[Array]:
-        removed = self.full - widths
-        return [1 - np.bincount(term, share * removed[group], len(self.sizes)) for term, group, share in self._axes]
-
-    def __call__(self, widths: Array, factors: Array | float = 1.0) -> float:
-        first, second = self.shares(widths)
-        sizes = self.sizes * first * second * factors
-        if self._originals is None:
-            return float(self._fixed + sizes.sum())
-        copied = (first * second * factors < 1) | (
-            self._optional & ((widths < self.full).any() or np.any(factors != 1))
-        )
-        stays = np.bincount(self._pairs[0], ~copied[self._pairs[1]], len(self._original_sizes)) > 0
-        return float(self._fixed + sizes[copied].sum() + self._original_sizes[stays].sum())
-
-    def prices(self, widths: Array, factors: Sequence[Array | float] = (1.0, 1.0)) -> Array:
-        """What one more unit of each group costs. `factors` scale each term's share, along either axis."""
-        total = np.zeros(len(self.full))
-        for (term, group, share), other, factor in zip(self._axes, self.shares(widths)[::-1], factors):
-            total += np.bincount(group, share * (self.sizes * other * factor)[term], len(self.full))
-        return total
-
-
-@dataclass(eq=False)
-class Offer:
-    """The sizes that one thing may take, such as a group's widths or a layer's ranks. The last changes nothing.
-
-    A group's cost follows from its width. Any other offer says, for each kind of cost, what each option leaves of
-    some nodes. That is `c + a / rows + b / columns` for `[c, a, b]` in `shares`, where `rows` and `columns` are the
-    shares that narrowing leaves: two factors of a layer each shrink with one of its sides.
-    """
-
-    sizes: Array
-    shares: Mapping[str, Mapping[int, Array]] = field(default_factory=dict)  # by node key: [options, 3]
-    added: Mapping[str, Array] = field(default_factory=dict)
-    loss: Array = field(init=False)  # predicted
-
-    def __post_init__(self) -> None:
-        self.loss = np.zeros(len(self.sizes))
+    left: Mapping[int, Remainder]  # by the index of a term
+    added: Array  # for each option
 
 
 class Pricing:
-    """One kind of cost of a choice among offers, of which the first are the groups'.
+    """One cost of a choice among offers. A choice holds the index of one option for each offer.
 
-    `params` and `macs` are counts. `time` takes channels as padded to onnxruntime's blocks.
+    The first offers are those of the groups. Where several others touch one term, the shares that they leave multiply.
     """
 
-    def __init__(self, cost: Cost, name: str, offers: Sequence[Offer], widths: Sequence[Array]) -> None:
-        """`widths` are what each group's options count as."""
-        self.offers, self.whole, self.cost, self.widths = offers, cost.whole, cost, widths
-        size, terms = max((len(offer.sizes) for offer in offers), default=1), dict[int, list[int]]()
-        for at, key in enumerate(cost.keys):
-            terms.setdefault(key, []).append(at)
+    def __init__(self, cost: Cost, offers: Sequence[Offer], effects: Sequence[Effect], widths: Sequence[Array]) -> None:
+        """`effects` has one entry for each offer. `widths` holds, for each group, what its options count as."""
+        self.cost = cost
+        self.offers = offers
+        self.whole = cost.whole
+        self._effects = effects
+        self._group_widths = widths
+        options = max((len(offer.sizes) for offer in offers), default=1)
+        touches = [(offer, term) for offer, effect in enumerate(effects) for term in effect.left]
+        self._offer, self._term = np.array(touches, int).reshape(-1, 2).T
+        remainders = [_as_table(effects[offer].left[term]) for offer, term in touches]
+        self._left = _stacked(remainders, options, len(_PARTS))  # [touches, options, parts]
+        self._widths = _stacked(widths, options)  # [groups, options]
+        self._added = _stacked([effect.added for effect in effects], options)  # [offers, options]
 
-        def table(rows: list[Array], *rest: int) -> Array:
-            return np.array([row[np.minimum(range(size), len(row) - 1)] for row in rows], float).reshape(
-                -1, size, *rest
-            )
-
-        pairs = [
-            (at, term, x)
-            for at, o in enumerate(offers)
-            for key, x in o.shares.get(name, {}).items()
-            for term in terms.get(key, ())
-        ]
-        self._offer, self._term = (np.array([pair[side] for pair in pairs], int) for side in (0, 1))
-        self._shares, self._widths = (
-            table([x for *_, x in pairs], 3),
-            table(list(widths)),
-        )
-        self._added = table([offer.added.get(name, np.zeros(1)) for offer in offers])
-
-    def mixture(self, choice: Array) -> Array:
-        """`[offers, options]`: ones at the chosen options. The search also prices means of such."""
-        return (choice[:, None] == np.arange(self._added.shape[1])).astype(float)
+    def of_groups(self) -> Pricing:
+        """Return the same cost for a choice among the groups' offers alone."""
+        count = len(self._group_widths)
+        return Pricing(self.cost, self.offers[:count], self._effects[:count], self._group_widths)
 
     def __call__(self, choice: Array) -> float:
-        widths, shares = (
-            self._widths[range(len(self._widths)), choice[: len(self._widths)]],
-            self._shares[range(len(self._offer)), choice[self._offer]],
-        )
-        factors = self._factors(shares * self._sides(widths))[1]
-        return self.cost(widths, factors) + float(self._added[range(len(choice)), choice].sum())
+        groups = len(self._widths)
+        widths = self._widths[range(groups), choice[:groups]]
+        parts = self._left[range(len(self._offer)), choice[self._offer]] * self._gains(widths)
+        added = self._added[range(len(choice)), choice].sum()
+        return self.cost(widths, self._term_factors(_summed(parts))) + float(added)
 
-    def at(self, mixture: Array) -> tuple[float, Array]:
-        """The cost, and that of every option were it the only one to change, less a constant for each offer."""
+    def mixture(self, choice: Array) -> Array:
+        """Return a choice as `[offers, options]`, with ones at the chosen options. The search also averages such."""
+        return (choice[:, None] == np.arange(self._added.shape[1])).astype(float)
+
+    def linearised(self, mixture: Array) -> tuple[float, Array]:
+        """Return the cost of a mixture, and the price `[offers, options]` of each option were it the only change.
+
+        Only the differences between the prices of one offer mean anything.
+        """
         widths = (mixture[: len(self._widths)] * self._widths).sum(1)
-        options = self._shares * self._sides(widths)[:, None]
-        own, factors = self._factors(parts := np.einsum("po,pok->pk", mixture[self._offer], options))
-        slopes = [factors * (1 - np.bincount(self._term, parts[:, side] / own, len(factors))) for side in (1, 2)]
-        table, sizes = self._added.copy(), self.cost.sizes * np.prod(self.cost.shares(widths), 0) * factors
-        table[: len(widths)] += (self.cost.prices(widths, slopes) + 1e-9)[:, None] * self._widths
-        np.add.at(table, self._offer, (sizes[self._term] / own)[:, None] * options.sum(2))
-        return self.cost(widths, factors) + float((mixture * self._added).sum()), table
+        option_parts = self._left * self._gains(widths)[:, None]
+        parts = np.einsum("to,top->tp", mixture[self._offer], option_parts)
+        left = _summed(parts)
+        factors = self._term_factors(left)
 
-    def _sides(self, widths: Array) -> Array:
-        rows, columns = self.cost.shares(widths)
-        return 1 / np.column_stack([np.ones(len(self._term)), rows[self._term], columns[self._term]])
+        def slope(side: Scales) -> Array:
+            """For each term, how much of it follows one of its widths."""
+            unmoved = parts[:, [side not in scales for scales in _PARTS]].sum(1) / left
+            return factors * (1 - np.bincount(self._term, unmoved, len(factors)))
 
-    def _factors(self, parts: Array) -> tuple[Array, Array]:
-        """For each pair of an offer and a node, and for each term."""
+        prices = self._added.copy()
+        unit_prices = self.cost.prices(widths, slope(Scales.OUTPUTS), slope(Scales.INPUTS))
+        prices[: len(widths)] += (unit_prices + 1e-9)[:, None] * self._widths  # of two free widths, prefer the smaller
+        sizes = self.cost.sizes * np.prod(self.cost.shares(widths), 0) * factors
+        np.add.at(prices, self._offer, (sizes[self._term] / left)[:, None] * option_parts.sum(2))
+        return self.cost(widths, factors) + float((mixture * self._added).sum()), prices
+
+    def _gains(self, widths: Array) -> Array:
+        """`[touches, parts]`: narrowing shrinks a whole term, so a part that does not follow a width gains on it."""
+        outputs, inputs = (shares[self._term] for shares in self.cost.shares(widths))
+        return 1 / np.column_stack([np.ones(len(self._term)), outputs, inputs, outputs * inputs])
+
+    def _term_factors(self, left: Array) -> Array:
+        """Multiply, for each term, the shares that the offers which touch it leave."""
         factors = np.ones(len(self.cost.sizes))
-        np.multiply.at(factors, self._term, own := np.maximum(parts.sum(1), 1e-12))
-        return own, factors
+        np.multiply.at(factors, self._term, left)
+        return factors
 
 
-def _sparse(factors: Sequence[Factor]) -> tuple[Array, Array, Array]:
-    entries = np.array([(at, g, share) for at, f in enumerate(factors) for g, share in f.items()]).reshape(-1, 3)
-    return entries[:, 0].astype(int), entries[:, 1].astype(int), entries[:, 2]
+def _summed(parts: Array) -> Array:
+    """The share that each touch leaves. It is never quite 0, so that it can be divided out again."""
+    return np.maximum(parts.sum(1), 1e-12)
+
+
+def _as_table(remainder: Remainder) -> Array:
+    options = len(next(iter(remainder.values())))
+    return np.column_stack([remainder.get(scales, np.zeros(options)) for scales in _PARTS])
+
+
+def _stacked(rows: Sequence[Array], options: int, *rest: int) -> Array:
+    """Stack arrays with unlike numbers of options. A short one repeats its last."""
+    padded = [row[np.minimum(range(options), len(row) - 1)] for row in rows]
+    return np.array(padded, float).reshape(-1, options, *rest)

@@ -5,65 +5,95 @@ from collections.abc import Collection
 import numpy as np
 
 from ..arrays import Array
-from ..costs.counts import overhead
-from ..costs.pricing import Offer
+from ..costs.latency import Latency
+from ..costs.offers import Added, Offer
+from ..costs.operations import Elementwise, MatrixProduct
 from ..graph.layers.layer import Layer
-from ..graph.ops.macs import node_macs
 from ..graph.tokens.encoder import Encoder, find_encoder
 from ..graph.units.groups import Structure
 from ..graph.units.student import Action, Student
 from ..progress import track
 from ..recovery.teacher import TeacherStats
-from ..settings import Effort
 from .move import Move
 from .scaling import Change
 
-NODES = 30  # that one step of merging adds
+# What one step of merging adds to the graph, beside its products.
+SMALL_NODES = 60  # that work on indices and on the counts of tokens
+COPIES = 4  # of all the tokens, by Gather and Concat nodes
+MEASURED_LEVELS = np.array([0.15, 0.4, 0.7, 1])  # as shares of the strongest
 
 
 class Tokens(Move):
-    name, late = "tokens", True
+    """Has one offer if the model is an encoder: its levels of merging, from the strongest down to 0."""
 
-    def __init__(self, structure: Structure, protected: Collection[Layer]) -> None:
-        """Its sizes are the encoder's levels, from the strongest down to 0."""
-        self.offers, self._structure, found = [], structure, find_encoder(structure)
-        if isinstance(found, Encoder) and any(layer.key in found.shares(found.levels[-1]) for layer in protected):
-            found = "--keep or --layer names a layer that reads them"
-        if not isinstance(found, Encoder):
-            self.notes = self.refusals = [f"tokens are not merged, since {found}"] if found else []
+    name = "tokens"
+
+    def __init__(
+        self, structure: Structure, alive: Array, protected: Collection[Layer], latency: Latency, any_speed: bool = False
+    ) -> None:
+        """`alive` marks the units that are not dead. Unless `any_speed`, only levels that save time are offered."""
+        self.offers = []
+        self._structure = structure
+        encoder = find_encoder(structure)
+        if not isinstance(encoder, Encoder):
+            if encoder:
+                self._refuse(encoder)
             return
-        self._encoder, levels = found, np.array(found.levels[::-1])
-        left = [found.shares(level) for level in levels.tolist()]
-        shares = {key: np.array([[each.get(key, 1.0), 0, 0] for each in left]) for key in left[0]}
-        added = np.array([found.added(level) for level in levels.tolist()])
-        steps = np.array([(np.diff(found.counts(level)) < 0).sum() for level in levels.tolist()])
-        spent = Effort.cost(added, 0, NODES * steps)
-        saved = sum(node_macs(structure.seen, structure.net.nodes[key]) * (1 - x[:, 0]) for key, x in shares.items())
-        if not (quicker := (saved > spent) | (levels == 0))[:-1].any():
-            self.notes = self.refusals = [
-                "tokens are not merged, since matching them would take more time than it saves"
-            ]
+        self._encoder = encoder
+        shrinking = encoder.shares(encoder.levels[-1])
+        if any(layer.key in shrinking for layer in protected):
+            self._refuse("--keep or --layer names a layer that reads them")
             return
-        shares = {name: x[quicker] for key, x in shares.items() for name in (key, overhead(key))}
-        costs = {"macs": added[quicker], "time": spent[quicker]}
-        self.offers = [Offer(levels[quicker], {"macs": shares, "time": shares}, costs)]
-        self.notes = [f"its {found.counts(0)[0]} tokens can be merged"]
+        levels = np.array(encoder.levels[::-1])
+        if not any_speed:
+            levels = levels[np.append(latency.saves_time(self._offer(levels), alive), True)]
+        self.offers = [self._offer(levels)]
+        if len(levels) > 1:
+            self.notes = [f"its {encoder.counts(0)[0]} tokens can be merged"]
+        else:
+            self._refuse("matching them would take more time than it saves")
+
+    def _refuse(self, reason: str) -> None:
+        self.refusals = [f"tokens are not merged, since {reason}"]
+        self.notes = self.refusals
+
+    def _offer(self, levels: Array) -> Offer:
+        """Each level leaves a share of each block's work, and adds the nodes that match and merge the tokens."""
+        encoder = self._encoder
+        left = [encoder.shares(level) for level in levels.tolist()]
+        counts = np.array([encoder.counts(level) for level in levels.tolist()])  # [levels, blocks + 1]
+        merges = np.diff(counts) < 0
+        steps = merges.sum(1)
+        tokens = np.maximum((counts[:, :-1] * merges).sum(1), 1) / np.maximum(steps, 1)  # at an average step
+        shrinking = encoder.shares(encoder.levels[-1])
+        width = min((layer.inputs for layer in self._structure.layers.values() if layer.key in shrinking), default=1)
+        macs = np.array([encoder.added(level) for level in levels.tolist()]) / np.maximum(steps, 1)
+        added = [
+            Added(MatrixProduct(outputs=width, inputs=macs / (width * tokens), positions=tokens, matrices=1), steps),
+            Added(Elementwise(op="Gather", outputs=width, positions=tokens), COPIES * steps),
+            Added(Elementwise(op="Gather", outputs=1, positions=tokens), SMALL_NODES * steps),
+        ]
+        work_left = {key: np.array([shares.get(key, 1.0) for shares in left]) for key in left[0]}
+        return Offer(levels, work_left=work_left, added=added)
 
     def predict(self, stats: TeacherStats) -> list[Change]:
         """No refit follows, so the loss is measured: at four levels, with a power law between them."""
         for offer in self.offers:
-            levels = np.unique(np.ceil(offer.sizes[0] * np.array([0.15, 0.4, 0.7, 1]))).astype(int).tolist()
+            if not offer.is_open:
+                continue
+            levels = np.unique(np.ceil(offer.sizes[0] * MEASURED_LEVELS)).astype(int).tolist()
             losses = [stats.loss(self._encoder.apply(stats.net, level)[0]) for level in track("Merging tokens", levels)]
-            curve = np.log(np.maximum.accumulate(np.nan_to_num(losses, nan=1e9, posinf=1e9)) + 1e-30)
-            steps = np.log(offer.sizes[:-1])
-            offer.loss = np.append(
-                np.exp(np.interp(steps, np.log(levels), curve) + np.minimum(steps - np.log(levels[0]), 0)), 0
-            )
+            rising = np.maximum.accumulate(np.nan_to_num(losses, nan=1e9, posinf=1e9))
+            log_levels = np.log(offer.sizes[:-1])
+            log_losses = np.interp(log_levels, np.log(levels), np.log(rising + 1e-30))
+            below_first = np.minimum(log_levels - np.log(levels[0]), 0)  # there the loss is proportional to the level
+            offer.loss = np.append(np.exp(log_losses + below_first), 0)
         return []
 
-    def apply(self, student: Student, sizes: Array) -> None:
-        for level in filter(None, sizes.tolist()):
-            student.net, changed = self._encoder.apply(student.net, level)
-            student.changed |= changed
-            counts = ", ".join(map(str, self._encoder.counts(level)))
-            student.actions.append(Action(self.name, "between blocks", f"{counts} tokens"))
+    def reshape(self, student: Student, sizes: Array) -> None:
+        for level in sizes.tolist():
+            if level:
+                student.net, changed = self._encoder.apply(student.net, level)
+                student.changed |= changed
+                counts = ", ".join(map(str, self._encoder.counts(level)))
+                student.actions.append(Action(self.name, "between blocks", f"{counts} tokens"))

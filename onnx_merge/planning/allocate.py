@@ -1,124 +1,157 @@
-"""Chooses a size from each offer, buying the cheapest savings: a multiple-choice knapsack, by Lagrangian relaxation."""
+"""Chooses a size from each offer, buying the cheapest savings: a multiple-choice knapsack, by Lagrangian relaxation.
 
+A choice is an array with the index of one option for each offer. At any exchange rate between loss and cost, each offer
+takes the option that minimises `loss + rate × price` on its own. Bisection finds the rate that meets the target.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from ..arrays import Array
-from ..costs.pricing import Offer, Pricing
+from ..costs.offers import Offer
+from ..costs.pricing import Pricing
 from ..settings import SETTINGS
 
-Limit = tuple[Pricing, float]  # an infinite limit is a cost to keep low beside the others: time
-BLOCK = 16  # onnxruntime computes a Conv's channels in blocks of up to so many
+ROUNDS = 8  # of pricing: an option's price depends on the other choices, so the search repeats
+FIRST_STEP = 0.7  # how far the mixture that prices are taken at moves towards the first round's choice
+LATER_STEP = 0.4  # and towards each later one's; longer steps oscillate
+LOG_RATES = (-60.0, 60.0)  # the range of the exchange rate
+BISECTIONS = 24
+BINDING_POWER = 8  # of how full a limit is, as its weight: one that is far from binding hardly counts
 
 
-def aligned_widths(most: int, parts: int, round_to: int | None, aligned: bool) -> Array:
-    """onnxruntime computes channels in blocks of 8 or 16, so a part of a block costs as much as a whole one."""
-    widths = np.arange(1, most + 1)
-    if round_to:
-        allowed = widths % round_to == 0
-    elif aligned and most > 8:
-        step = np.select([widths > 128, widths > (4 if most >= 32 else 32), widths > 2], [16, 8, 4], 1)
-        allowed = widths % step == 0
-    else:
-        allowed = np.ones(most, bool)
-    return widths[(allowed & (widths % parts == 0)) | (widths == most)]
+@dataclass(frozen=True)
+class Limit:
+    """The most that one cost may be. An infinite limit marks a cost to keep low beside the others, as time is."""
+
+    cost: Pricing
+    most: float = math.inf
 
 
-def computed(channels: Array, most: int) -> Array:
-    """How many of `most` channels a Conv takes the time of. Under one block, its reader takes a path half as fast."""
-    if most < BLOCK:
-        return channels
-    return np.where(channels < BLOCK, np.maximum(2 * channels, BLOCK), np.minimum(channels + -channels % BLOCK, most))
-
-
-def whole(offers: Sequence[Offer]) -> Array:
-    """The choice that changes nothing. A choice holds an index into each offer."""
+def unchanged(offers: Sequence[Offer]) -> Array:
+    """Return the choice that changes nothing."""
     return np.array([len(offer.sizes) - 1 for offer in offers], int)
 
 
 def fits(limits: Sequence[Limit], choice: Array) -> bool:
-    return all(cost(choice) <= limit for cost, limit in limits)
+    """Tell whether a choice meets every limit."""
+    return all(limit.cost(choice) <= limit.most for limit in limits)
 
 
 def loss_at(offers: Sequence[Offer], choice: Array) -> float:
-    return float(sum(offer.loss[at] for offer, at in zip(offers, choice)))
+    """Return the predicted loss of a choice."""
+    return float(sum(offer.loss[option] for offer, option in zip(offers, choice)))
 
 
 def cheapest(limits: Sequence[Limit]) -> Array:
-    """Everything at its smallest, but for layers that are then cheaper whole than factorised."""
-    choice = np.zeros(len(offers := limits[0][0].offers), int)
-    prices = _prices([limit for limit in limits if limit[1] < np.inf], limits[0][0].mixture(choice))
-    return np.where(prices[range(len(offers)), whole(offers)] < prices[:, 0], whole(offers), choice)
+    """Return the choice with everything at its smallest, but for layers that are then cheaper whole than factorised."""
+    pricing = limits[0].cost
+    smallest = np.zeros(len(pricing.offers), int)
+    whole = unchanged(pricing.offers)
+    prices = _prices([limit for limit in limits if limit.most < math.inf], pricing.mixture(smallest))
+    return np.where(prices[range(len(whole)), whole] < prices[:, 0], whole, smallest)
 
 
 def within_budget(limits: Sequence[Limit]) -> Array:
-    """The choice of least loss that meets every limit. The cheapest must meet them."""
-    choice = _search(limits, lambda choice: not fits(limits, choice), take_larger=False)
-    return _spend(limits, choice, 1, partial(fits, limits))
+    """Return the choice of least predicted loss that meets every limit. The cheapest choice must meet them."""
+    allowed = partial(fits, limits)
+    loss = partial(loss_at, limits[0].cost.offers)
+    choice = _search(limits, allowed, loss, cheapest(limits), shrinking_helps=True)
+    return _use_slack(limits, choice, allowed, grow=True)
 
 
 def within_loss(limits: Sequence[Limit], loss: float) -> Array:
-    """The cheapest choice, in shares of the `limits`, whose predicted loss is at most `loss`."""
+    """Return the cheapest choice, in shares of the `limits`, whose predicted loss is at most `loss`."""
+    offers = limits[0].cost.offers
 
     def allowed(choice: Array) -> bool:
-        return loss_at(limits[0][0].offers, choice) <= loss
+        return loss_at(offers, choice) <= loss
 
-    return _spend(limits, _search(limits, allowed, take_larger=True), -1, allowed)
+    def size(choice: Array) -> float:
+        return sum(limit.cost(choice) / max(limit.most, 1) for limit in limits)
+
+    choice = _search(limits, allowed, size, unchanged(offers), shrinking_helps=False)
+    return _use_slack(limits, choice, allowed, grow=False)
 
 
 def _prices(limits: Sequence[Limit], mixture: Array) -> Array:
-    """The cost of each option, as a share of each total; a limit that is far from binding hardly counts."""
-    found = [(*cost.at(mixture), max(limit, 1)) for cost, limit in limits]
-    most = max(total / limit for total, _, limit in found) or 1
-    weights = [(total / limit / most) ** 8 if limit < np.inf else SETTINGS.time_weight for total, _, limit in found]
-    return np.sum([weight / max(total, 1) * table for weight, (total, table, _) in zip(weights, found)], 0)
+    """Return the price `[offers, options]` of each option: a weighted sum of its shares of all the costs."""
+    linearised = [limit.cost.linearised(mixture) for limit in limits]
+    fullness = [total / max(limit.most, 1) for limit, (total, _) in zip(limits, linearised)]
+    fullest = max(fullness) or 1
+    weighted = []
+    for limit, full, (total, prices) in zip(limits, fullness, linearised):
+        weight = (full / fullest) ** BINDING_POWER if limit.most < math.inf else SETTINGS.time_weight
+        weighted.append(weight / max(total, 1) * prices)
+    return np.sum(weighted, 0)
 
 
 def _losses(offers: Sequence[Offer]) -> Array:
-    size = max(len(offer.sizes) for offer in offers)
-    return np.array([np.pad(offer.loss, (0, size - len(offer.loss)), constant_values=np.inf) for offer in offers])
+    """Return the losses as `[offers, options]`. An option that an offer lacks has an infinite one."""
+    options = max(len(offer.sizes) for offer in offers)
+    return np.array([np.pad(offer.loss, (0, options - len(offer.loss)), constant_values=np.inf) for offer in offers])
 
 
-def _search(limits: Sequence[Limit], large: Callable[[Array], bool], take_larger: bool) -> Array:
-    """Bisect the exchange rate between loss and cost. An option's price depends on the other choices, so repeat."""
-    pricing = limits[0][0]
-    loss, mixture = _losses(pricing.offers), pricing.mixture(whole(pricing.offers))
-    best = whole(pricing.offers) if take_larger else cheapest(limits)
+def _search(
+    limits: Sequence[Limit],
+    allowed: Callable[[Array], bool],
+    objective: Callable[[Array], float],
+    best: Array,
+    shrinking_helps: bool,
+) -> Array:
+    """Return the `allowed` choice of least `objective` that some exchange rate gives, or else `best`.
 
-    def merit(choice: Array) -> float:
-        return (
-            sum(cost(choice) / max(limit, 1) for cost, limit in limits)
-            if take_larger
-            else loss_at(pricing.offers, choice)
-        )
-
-    for number in range(8):
-        prices, low, high, choice = _prices(limits, mixture), -60.0, 60.0, best
-        for _ in range(24):
-            trial = np.argmin(loss + np.exp(middle := (low + high) / 2) * prices, 1)
-            low, high = (middle, high) if (is_large := large(trial)) else (low, middle)
-            choice = trial if is_large == take_larger else choice
-        best = min(choice, best, key=merit)
-        mixture += (pricing.mixture(choice) - mixture) * (0.4 if number else 0.7)
+    A higher rate gives a smaller model. `shrinking_helps` tells whether that is the way to become allowed.
+    """
+    pricing = limits[0].cost
+    losses = _losses(pricing.offers)
+    mixture = pricing.mixture(unchanged(pricing.offers))
+    for number in range(ROUNDS):
+        prices = _prices(limits, mixture)
+        low, high = LOG_RATES
+        choice = best
+        for _ in range(BISECTIONS):
+            middle = (low + high) / 2
+            trial = np.argmin(losses + np.exp(middle) * prices, 1)
+            is_allowed = allowed(trial)
+            if is_allowed:
+                choice = trial
+            if is_allowed == shrinking_helps:
+                high = middle
+            else:
+                low = middle
+        best = min(choice, best, key=objective)
+        mixture += (pricing.mixture(choice) - mixture) * (LATER_STEP if number else FIRST_STEP)
     return best
 
 
-def _spend(limits: Sequence[Limit], choice: Array, step: int, allowed: Callable[[Array], bool]) -> Array:
-    """Spend what is left of the budget (`step` 1) or of the loss (−1), a size at a time, at the best rate."""
-    pricing = limits[0][0]
-    loss, ends = _losses(pricing.offers), whole(pricing.offers) * (step > 0)
+def _use_slack(limits: Sequence[Limit], choice: Array, allowed: Callable[[Array], bool], grow: bool) -> Array:
+    """Use up what the search has left, one option at a time and at the best rate.
+
+    With `grow`, spare budget buys back loss. Otherwise spare loss buys a smaller model.
+    """
+    pricing = limits[0].cost
+    losses = _losses(pricing.offers)
+    step = 1 if grow else -1
+    ends = unchanged(pricing.offers) if grow else np.zeros_like(choice)
     closed = choice == ends
-    while len(open_ := np.flatnonzero(~closed)):
-        prices, low = _prices(limits, pricing.mixture(choice)), choice[open_] - (step < 0)
-        saved = prices[open_, low + 1] - prices[open_, low]
-        rates = (loss[open_, low] - loss[open_, low + 1]) / np.maximum(saved, 1e-30)
-        for at in np.argsort(-step * rates, kind="stable"):
-            other = choice + step * (np.arange(len(choice)) == (best := open_[at]))
-            if moved := allowed(other) and (step > 0 or saved[at] > 0):
-                choice = other
-            closed[best] = not moved or choice[best] == ends[best]
-            if moved:
+    while not closed.all():
+        offers = np.flatnonzero(~closed)
+        smaller = choice[offers] if grow else choice[offers] - 1  # of the two options that each step lies between
+        prices = _prices(limits, pricing.mixture(choice))
+        saved = prices[offers, smaller + 1] - prices[offers, smaller]
+        rates = (losses[offers, smaller] - losses[offers, smaller + 1]) / np.maximum(saved, 1e-30)
+        for index in np.argsort(-step * rates, kind="stable"):
+            offer = offers[index]
+            trial = choice.copy()
+            trial[offer] += step
+            if allowed(trial) and (grow or saved[index] > 0):
+                choice = trial
+                closed[offer] = choice[offer] == ends[offer]
                 break
+            closed[offer] = True
     return choice

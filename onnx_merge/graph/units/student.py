@@ -1,6 +1,5 @@
-"""A compressed net, with what the moves did to make it."""
+"""A compressed net, with a record of what the moves did to make it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...arrays import Array
@@ -12,6 +11,8 @@ from .groups import Group
 
 @dataclass(frozen=True)
 class Action:
+    """One line of the report's list of moves."""
+
     move: str
     name: str  # of a layer
     detail: str
@@ -19,10 +20,10 @@ class Action:
 
 @dataclass
 class Student:
-    """An edited net, and how it relates to the one that was loaded."""
+    """An edited net, and how it relates to the original, which is its teacher in the refit and in distillation."""
 
     net: Net
-    alive: Array  # the units that stay
+    alive: Array  # a mask of the units that stay
     layers: dict[int, Layer] = field(default_factory=dict)  # by key, new ones too
     macs: float = 0.0
     clusters: dict[Group, Array] | None = None  # for each unit of a group, the survivor that it was merged into
@@ -30,10 +31,10 @@ class Student:
     changed: set[str] = field(default_factory=set)  # values that are gone, or whose cells are no longer the original's
     removed: set[int] = field(default_factory=set)  # keys of the nodes whose units went with a block
     sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
-    # The refit calls each with a weight's input rows and their weights, and gets a weight and rows to fit instead.
-    splits: dict[Weight, Callable[[Array, Array | None], tuple[Weight, Array]]] = field(default_factory=dict)
-    int8: Net | None = None  # `net` quantised, which no longer has its layers
+    ranks: dict[Weight, int] = field(default_factory=dict)  # the weights that the refit is to fit as two factors
+    int8: Net | None = None  # `net` with its layers written in 8 bits
 
     @property
     def final(self) -> Net:
+        """The net that is judged and written."""
         return self.int8 or self.net
