@@ -11,9 +11,6 @@ import onnxruntime as ort
 import pytest
 from moves import brief
 
-from onnx_merge.analysis.judging import gather
-from onnx_merge.analysis.model import analyse
-from onnx_merge.analysis.reduction import reduce
 from onnx_merge.costs.timer import Timer
 from onnx_merge.graph.core.export import export
 from onnx_merge.io.load import load
@@ -21,8 +18,11 @@ from onnx_merge.options import Options
 from onnx_merge.passes.quantize import Quantiser, check, speed
 from onnx_merge.planning.builder import StudentBuilder
 from onnx_merge.planning.planner import Planner
+from onnx_merge.planning.reduction import reduce
+from onnx_merge.quality.preparation import prepare_evaluation
 from onnx_merge.quality.verify import verify
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 
 @contextmanager
@@ -40,32 +40,43 @@ class Run:
     """
 
     def __init__(self, source, data, keep=(), timed=False, **options):
-        self.loaded, options = load(source), Options(data=data, effort="quick", max_error=np.inf, **options)
+        self.loaded = load(source)
+        options = Options(data=data, effort="quick", max_error=np.inf, **options)
         with brief():
-            self.model = model = analyse(self.loaded.net, Engine(), options)
-            check(structure := model.structure)
-            self.timer = Timer(Engine(), self.loaded, model.feeds[0], 1)
-            data, self.evaluator = gather(model, self.timer, options, lossy=True)
-            self.student, _, moves = reduce(model, options)
-            builder = StudentBuilder(structure, model.runner, self.student, moves, data, self.evaluator, options)
-            if options.budgets:
-                (self.student,) = next(Planner(builder, moves, self.evaluator, self.timer, options).attempts())
-            self.stats, self.net = builder.stats, self.student.net
+            self._build_student(options)
         with nullcontext() if timed else always_faster():
             self.quantiser = Quantiser(self.stats, self.net, keep)
 
+    def _build_student(self, options):
+        model = analyse(self.loaded.net, Engine(), options)
+        check(model.structure)
+        self.model = model
+        self.timer = Timer(Engine(), self.loaded, model.feeds[0], 1)
+        params = model.costs["params"].whole
+        data, self.evaluator = prepare_evaluation(
+            model.view, model.working, model.top_level, params, self.timer, options, measures_loss=True
+        )
+        self.student, _, moves = reduce(model, options)
+        builder = StudentBuilder(model.view, model.runner, self.student, moves, data, self.evaluator, options)
+        if options.budgets:
+            (self.student,) = next(Planner(builder, moves, self.evaluator, self.timer, options).attempts())
+        self.stats = builder.stats
+        self.net = self.student.net
+
     def exported(self):
-        """The model with all that can be in int8, unchecked."""
-        return export(self.quantiser.apply(np.inf)[0]).whole()
+        """Return the model with all that can be in int8, unchecked."""
+        net, _ = self.quantiser.apply(np.inf)
+        return export(net).whole()
 
     def written(self, loss=np.inf):
-        """The model, which passes the final checks and is close to the float one, and the layers that stay float."""
+        """Return the model, checked and close to the float one, and the names of the layers that stay float."""
         net, actions = self.quantiser.apply(loss)
-        content = verify(
-            self.model.structure, self.timer, replace(self.student, int8=net), self.model.feeds, False
-        ).content
-        assert self.evaluator.validation.distance(net).error < self.evaluator.validation.distance(self.net).error + 0.15
-        return onnx.load_from_string(content) if content else export(net).whole(), [a.name for a in actions[1:]]
+        student = replace(self.student, int8=net)
+        verified = verify(self.model.structure, self.timer, student, self.model.view.check_feeds, lossless=False)
+        judge = self.evaluator.on_model.validation
+        assert judge.distance(net).error < judge.distance(self.net).error + 0.15
+        model = onnx.load_from_string(verified.content) if verified.content else export(net).whole()
+        return model, [action.name for action in actions[1:]]
 
 
 def kernels(model):

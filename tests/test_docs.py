@@ -15,7 +15,7 @@ from onnx_merge.cli import main
 ROOT = SAMPLES.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ORDER = (
-    "cli api comparison pipeline analysis report planning passes recovery quality costs subgraphs data io runtime "
+    "cli api comparison pipeline report planning tracing passes recovery quality costs subgraphs data io runtime "
     "graph methods"
 )
 

@@ -1,16 +1,23 @@
 """Provides the inputs of a run: some to fit on, some to choose on, and others that only the verdict sees."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
 from ..arrays import generator
-from ..options import Options
 from ..runtime.samples import Block, Samples
 from ..settings import SETTINGS
 from .synthetic.echo import Echo
 from .synthetic.levels import infer_levels
 from .synthetic.synthesis import Synthesiser
+
+FLOAT_BYTES = 4
+LEAST_IN_MEMORY = 8  # samples whose outputs are kept, however large those are
+LEAST_VALIDATION = 8  # fewer real samples are topped up with variations, since choices on so few are noise
+LEAST_FAMILY = 24  # samples in a synthetic family, however slow the model is
+TESTS_PER_POINT = 4000  # test samples that a --max-drop of one point may take; a tighter limit may take more
+FEW_REAL_FACTOR = 5  # times the usual top-up, where the real samples are too few even for a test
+MOST_STEERED = 128  # synthetic samples that are steered towards a class, each at the cost of backward passes
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Probes:
 
 @dataclass
 class Calibration:
+    """The samples of a run, split by what they may be used for."""
+
     fitting: Samples
     validation: Samples  # for choices: when to stop training, which size to take
     test: Samples  # real ones; perhaps none
@@ -38,65 +47,127 @@ class Calibration:
     probes: Probes | None = None  # and from the test samples
 
 
-def for_lossless(maker: Synthesiser, real: Samples | None) -> Calibration:
-    none, test = Samples([]), (real or Samples([]))[: SETTINGS.least_test]
-    return Calibration(none, none, test, [] if test else [maker.white(SETTINGS.trial_samples)], real=len(test))
+@dataclass(frozen=True)
+class SampleRequest:
+    """What a lossy run will do with its samples, and so how many of which kind it needs."""
+
+    seed: int
+    affordable: int  # how many samples the effort allows to be made up
+    count: int | None  # how many the user asked for
+    max_drop: float | None  # the limit in points that the test samples must show a result to be within
+    recovers: bool  # whether the result is refitted and trained
+    white_noise: bool  # whether the method takes its activations from white noise, as the paper's do without data
+    quantize: bool  # whether the ranges of the activations are needed
+
+
+def samples_in_memory(shapes: Iterable[tuple[int, ...]]) -> int:
+    """Return for how many samples the memory cap holds float32 values of these shapes."""
+    size = FLOAT_BYTES * sum(prod(shape) for shape in shapes)
+    return max(SETTINGS.memory // max(size, 1), LEAST_IN_MEMORY)
+
+
+def for_lossless(synthesiser: Synthesiser, real: Samples | None) -> Calibration:
+    """Return the few samples that show an exact result to be exact: real ones, or else white noise."""
+    none = Samples([])
+    test = (real or none)[: SETTINGS.least_test]
+    families = [] if test else [synthesiser.white(SETTINGS.trial_samples)]
+    return Calibration(none, none, test, families, real=len(test))
 
 
 def calibrate(
-    maker: Synthesiser,
-    real: Samples | None,
+    synthesiser: Synthesiser,
+    real: Samples,
     outputs: Sequence[str],
-    affordable: int,
-    options: Options,
-    adapt: Callable[[Calibration], None] = lambda _: None,
+    request: SampleRequest,
+    after_split: Callable[[Calibration], None],
 ) -> Calibration:
-    """`affordable` is how many samples to make where there are none. The `outputs` of held-out ones are stored.
+    """Split the real samples of a lossy run, and make up those that are lacking.
 
-    `adapt` turns the real samples, once they are split, into those of the maker's net.
+    Args:
+        synthesiser: Makes samples for the net that is fitted.
+        real: The user's samples, perhaps none. The first are held out.
+        outputs: The values that are stored for each held-out sample. Their size limits how many there can be.
+        request: What the samples are for.
+        after_split: Edits the split real samples in place, and must leave them as the synthesiser's net takes them.
     """
-    size = 4 * sum(prod(maker.structure.seen.shape[name]) for name in outputs)
-    room, count = max(SETTINGS.memory // max(size, 1), 8), len(real or ())
-    most = min(room, SETTINGS.most_held_out)
-    tested = 0
-    if count >= SETTINGS.least_real:
-        tested = min(most, max(int(count * SETTINGS.test_share), min(count // 4, SETTINGS.least_test)))
-    chosen, checked = min(most // 3, count // 12), min(max(affordable // 8, 24), most // 3 + 4)
-    if options.max_drop and not options.score and tested:  # all that sampling noise takes of the limit is lost
-        tested, chosen = min(count // 2, room, max(most, int(4000 / options.max_drop))), min(count // 7, most)
-    real = real or Samples([])
+    room = samples_in_memory(synthesiser.structure.seen.shape[name] for name in outputs)
+    most_held_out = min(room, SETTINGS.most_held_out)
+    test_count, validation_count = _split_sizes(len(real), room, most_held_out, request.max_drop)
+    held_out = test_count + validation_count
     data = Calibration(
-        real[tested + chosen :], real[tested : tested + chosen], real[:tested], tabular=maker.is_tabular, real=count
+        fitting=real[held_out:],
+        validation=real[test_count:held_out],
+        test=real[:test_count],
+        tabular=synthesiser.is_tabular,
+        real=len(real),
     )
-    adapt(data)
-    if few := tested < min(SETTINGS.least_test, most):
-        infer_levels(maker, outputs)
-        data.guesses = maker.guesses
-        data.families = maker.families(checked, "checking")
-    if count:
-        wanted = min(affordable, SETTINGS.enough_real * (1 + 4 * few)) if options.method == "auto" else 0
-        extra = max(0, wanted - count) * (count < SETTINGS.enough_real)
-        guessed = int(extra * SETTINGS.guessed_share) * (count <= SETTINGS.least_test and maker.is_tabular)
-        if chosen < 8:
-            data.validation += maker.around(data.validation or data.fitting, checked, "choosing")
-        data.fitting += maker.around(data.fitting, extra - guessed, "fitting") + maker.draw(guessed, "guessed")
+    after_split(data)
+
+    family_size = min(max(request.affordable // 8, LEAST_FAMILY), most_held_out // 3 + 4)
+    has_few_tests = test_count < min(SETTINGS.least_test, most_held_out)
+    if has_few_tests:
+        infer_levels(synthesiser, outputs)
+        data.guesses = synthesiser.guesses
+        data.families = synthesiser.families(family_size, "checking")
+
+    if real:
+        if validation_count < LEAST_VALIDATION:
+            data.validation += synthesiser.around(data.validation or data.fitting, family_size, "choosing")
+        _top_up_fitting(data, synthesiser, request, has_few_tests)
     else:
-        data.validation, total = maker.draw(checked, "choosing"), options.samples or affordable
-        if options.method == "auto":
-            data.checks = maker.families(checked, "guarding")[::3]
-            data.fitting = maker.steered(maker.draw(total, "fitting"), min(total // 4, 128), "fitting")
-        elif options.method == "m-logit" or (options.method == "m-av" and options.cluster == "activation"):
-            data.fitting = maker.white(options.samples or min(SETTINGS.samples, 2 * total))
-        elif options.quantize:
-            data.fitting = maker.draw(total, "fitting")
-    if few and (echo := Echo.find(maker)):
+        _synthesise(data, synthesiser, request, family_size)
+
+    echo = Echo.find(synthesiser) if has_few_tests else None
+    if echo:
         _use_echoes(data, echo)
-    data.fitting = data.fitting[generator(options.seed, "order").permutation(len(data.fitting))]
+    data.fitting = data.fitting[generator(request.seed, "order").permutation(len(data.fitting))]
     return data
 
 
+def _split_sizes(count: int, room: int, most_held_out: int, max_drop: float | None) -> tuple[int, int]:
+    """Return how many of `count` real samples go to the test, and how many to validation."""
+    test = 0
+    if count >= SETTINGS.least_real:
+        wanted = max(int(count * SETTINGS.test_share), min(count // 4, SETTINGS.least_test))
+        test = min(most_held_out, wanted)
+    if max_drop and test:
+        # Whatever sampling noise takes of the limit is lost to compression, so up to half of the samples are tested.
+        wanted = max(most_held_out, int(TESTS_PER_POINT / max_drop))
+        return min(count // 2, room, wanted), min(count // 7, most_held_out)
+    return test, min(most_held_out // 3, count // 12)
+
+
+def _top_up_fitting(data: Calibration, synthesiser: Synthesiser, request: SampleRequest, has_few_tests: bool) -> None:
+    """Add variations of the real fitting samples where those are too few to train on, and guesses to a tiny table."""
+    extra = 0
+    if request.recovers and data.real < SETTINGS.enough_real:
+        enough = SETTINGS.enough_real * (FEW_REAL_FACTOR if has_few_tests else 1)
+        extra = max(0, min(request.affordable, enough) - data.real)
+    guessed = 0
+    if data.real <= SETTINGS.least_test and synthesiser.is_tabular:
+        guessed = int(extra * SETTINGS.guessed_share)
+    variations = synthesiser.around(data.fitting, extra - guessed, "fitting")
+    data.fitting += variations + synthesiser.draw(guessed, "guessed")
+
+
+def _synthesise(data: Calibration, synthesiser: Synthesiser, request: SampleRequest, family_size: int) -> None:
+    """Make up the validation and fitting samples of a run without data. A method that reads none gets none to fit."""
+    data.validation = synthesiser.draw(family_size, "choosing")
+    total = request.count or request.affordable
+    if request.recovers:
+        data.checks = synthesiser.families(family_size, "guarding")[::3]
+        data.fitting = synthesiser.steered(synthesiser.draw(total, "fitting"), min(total // 4, MOST_STEERED), "fitting")
+    elif request.white_noise:
+        data.fitting = synthesiser.white(request.count or min(SETTINGS.samples, 2 * total))
+    elif request.quantize:
+        data.fitting = synthesiser.draw(total, "fitting")
+
+
 def _use_echoes(data: Calibration, echo: Echo) -> None:
-    """Some noise stays in the fit, since an anomaly detector must also go on failing to rebuild odd inputs."""
+    """Replace the synthetic samples of an autoencoder by its own outputs for them.
+
+    Some noise stays in the fit, since an anomaly detector must also go on failing to rebuild odd inputs.
+    """
     data.echoed = True
     data.guesses.append("the model rebuilds its own outputs, so those serve as its inputs")
     data.families = [echo(family) for family in data.families]

@@ -1,5 +1,6 @@
 """The moves that a run may use, and what any choice among their offers costs."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from ..passes.move import Move
 from ..passes.narrow.auto import Auto
 from ..passes.narrow.paper import Paper
 from ..passes.tokens import Tokens
+from ..subgraphs import ModelView
 from . import allocate
 from . import widths as allowed
 
@@ -53,6 +55,14 @@ class Moves:
         """For each move, the size chosen from each of its offers."""
         options = iter(choice)
         return [np.array([offer.sizes[next(options)] for offer in move.offers], int) for move in self.moves]
+
+
+def sparing(view: ModelView, options: Options) -> Options:
+    """Return the options without the moves that the view rules out, and with its spared layers kept."""
+    options = copy.copy(options)
+    options.moves = [move for move in options.moves if move not in view.spared_moves]
+    options.keep = [*options.keep, *(layer.name for layer in view.spared_layers)]
+    return options
 
 
 def available(structure: Structure, widths: allowed.Widths, costs: Mapping[str, Cost], options: Options) -> Moves:

@@ -67,7 +67,7 @@ class Planner:
 
     def curve(self) -> list[list[float]]:
         def error(choice: Array) -> float:
-            return self._evaluator.validation.distance(
+            return self._evaluator.on_working_net.validation.distance(
                 self._builder.trained(self._builder.applied(choice), 1 / 3).net
             ).error
 

@@ -7,22 +7,23 @@ from dataclasses import replace
 from ..errors import TargetError
 from ..graph.units.groups import Structure
 from ..options import MOVES, Options
+from ..subgraphs import ModelView
 from . import allocate
-from .flat import sparing
-from .moves import Moves, available
+from .moves import Moves, available, sparing
 from .widths import KEPT, Widths, allowed_widths, fixed_groups
 
 UNITS = {"params": "parameters", "macs": "multiply-accumulates"}
 MOST_REASONS = 6
 
 
-def is_lossy(structure: Structure, widths: Widths, moves: Moves, options: Options) -> bool:
+def is_lossy(view: ModelView, widths: Widths, moves: Moves, options: Options) -> bool:
     """Whether the lossless reduction falls short of the target. Raises if nothing can meet it."""
+    structure = view.structure
     offers = moves.costs["macs"].offers
     limits = moves.limits(options.budgets)
     has_other_moves = len(offers) > len(structure.groups)
     if options.shrinks and not has_other_moves and _narrows_nothing(structure, widths, options):
-        raise TargetError(f"the target narrows nothing: {'; '.join(_reasons(structure, widths, moves, options))}")
+        raise TargetError(f"the target narrows nothing: {'; '.join(_reasons(view, widths, moves, options))}")
     may_stay_live = all(allowed[-1] == live for allowed, live in zip(widths.allowed, widths.live))
     is_searched = options.searches or options.speedup or options.plan
     if may_stay_live and not is_searched and allocate.fits(limits, allocate.whole(offers)):
@@ -31,7 +32,7 @@ def is_lossy(structure: Structure, widths: Widths, moves: Moves, options: Option
         least = cost(allocate.cheapest(limits))
         if least > limit:
             reachable = f"--{name} {_share(least, cost.whole):g} ({least:,.0f} {UNITS[name]})"
-            causes = list(obstacles(structure, widths, moves, options, name)) or ["--inspect shows why"]
+            causes = list(obstacles(view, widths, moves, options, name)) or ["--inspect shows why"]
             raise TargetError(
                 f"--{name} {share:g} is out of reach: the smallest reachable size is {reachable}; {'; '.join(causes)}"
             )
@@ -43,14 +44,15 @@ def check_params(share: float | None, before: int, after: int) -> None:
         raise TargetError(f"--params {share:g} is out of reach: the model keeps {after:,} parameters")
 
 
-def obstacles(structure: Structure, widths: Widths, moves: Moves, options: Options, name: str) -> Iterator[str]:
+def obstacles(view: ModelView, widths: Widths, moves: Moves, options: Options, name: str) -> Iterator[str]:
     """A phrase for each option that holds the smallest reachable size up, in the cost `name`: params or macs."""
+    structure = view.structure
     costs = {kind: pricing.cost for kind, pricing in moves.costs.items()}
     for phrase, changed in _lifted(options):
         fixed = {group: reason for group, reason in widths.fixed.items() if reason != KEPT}
         fixed |= fixed_groups(structure, changed)
         wider = allowed_widths(structure, widths.alive, fixed, changed)
-        least = available(structure, wider, costs, sparing(structure, changed)).least(name)
+        least = available(structure, wider, costs, sparing(view, changed)).least(name)
         if least < moves.least(name):
             yield f"{phrase}, --{name} {_share(least, costs[name].whole):g} is reachable"
 
@@ -80,8 +82,9 @@ def _narrows_nothing(structure: Structure, widths: Widths, options: Options) -> 
     return all(width == group.width for group, width in zip(structure.groups, least))
 
 
-def _reasons(structure: Structure, widths: Widths, moves: Moves, options: Options) -> list[str]:
+def _reasons(view: ModelView, widths: Widths, moves: Moves, options: Options) -> list[str]:
     """Why no group narrows, and which options stand in the way."""
+    structure = view.structure
     if "narrow" not in options.moves:
         unexplained = f"--moves {','.join(options.moves)} leaves out narrow"
     elif options.round_to and options.round_to > 1:
@@ -93,5 +96,5 @@ def _reasons(structure: Structure, widths: Widths, moves: Moves, options: Option
     if len(groups) > MOST_REASONS:
         reasons.append(f"and {len(groups) - MOST_REASONS} more, which --inspect lists")
     if options.planned:
-        reasons += obstacles(structure, widths, moves, options, next(iter(options.budgets), "macs"))
+        reasons += obstacles(view, widths, moves, options, next(iter(options.budgets), "macs"))
     return reasons

@@ -1,37 +1,48 @@
-"""All the judges of a run, and their verdict."""
+"""Decides whether a candidate is good enough: by the user's limits or, without any, by the default gate."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-import numpy as np
-
-from ..arrays import Array
-from ..data.calibration import Calibration, Probes
-from ..errors import GateError
 from ..graph.core.net import Net
 from ..graph.units.student import Student
-from ..options import Options
 from ..progress import announce
-from ..runtime.runner import Runner
-from ..runtime.samples import Samples
 from ..settings import SETTINGS
+from ..subgraphs import ModelView
 from . import gate
 from .classes import ClassJudge, Shortfall
-from .detections import Detections, suppressions
-from .identify import identify
-from .judge import Distance, Judge, Reference
-from .parts import Part
-from .score import LUCK, Drop, Estimated, Scorer
-from .second_stage import SecondStage, judge_second_stage
-from .task import Task
+from .judge import Distance, Judge
+from .judges import Judges
+from .score import LUCK, Drop, Scorer
+
+
+@dataclass(frozen=True)
+class LossLimits:
+    """The user's limits on what a result may lose."""
+
+    max_error: float | None = None
+    max_drop: float | None = None
+    own_score: bool = False  # whether the drop is in the user's own function, which holds its own samples
+
+    @property
+    def sampled_drop(self) -> float | None:
+        """The limit on the drop, if that is measured on our samples, and so has sampling noise."""
+        return None if self.own_score else self.max_drop
+
+    @property
+    def single_drop(self) -> float | None:
+        """The share of its score that one output or class may lose under `--max-drop`, which limits only their mean."""
+        if not self.sampled_drop or self.max_error is not None:
+            return None
+        return max(SETTINGS.most_single_drop, SETTINGS.single_per_point * self.sampled_drop)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a candidate did on samples that no fit and no choice has seen."""
+
     distance: Distance  # on the real samples or, without any, on the worst synthetic family
-    real: bool
+    real: bool  # whether there were real samples
     variety: float | None
     objection: gate.Objection | None  # of the default gate
     score: Drop | None
@@ -42,7 +53,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ValidationResult:
-    """From the validation samples."""
+    """How a candidate did on the validation samples, which a search may consult as often as it likes."""
 
     excess: float  # the loss as a multiple of the user's limit, or of the tighter of two
     drop: float | None
@@ -50,173 +61,164 @@ class ValidationResult:
 
 
 class Evaluator:
-    """`validation`, `guide` and `checks` serve choices. The verdict is on samples that nothing else has seen."""
+    """Takes edited copies of the working net, and evaluates the models that they fold back into.
+
+    Attributes:
+        on_model: The judges of the model. The verdict and the report rest on them.
+        on_working_net: The judges that guide training. They are the same, where the working net is the model.
+    """
 
     def __init__(
         self,
-        runner: Runner,
-        net: Net,
-        parts: list[Part],
-        data: Calibration,
-        options: Options,
+        view: ModelView,
+        on_model: Judges,
+        on_working_net: Judges,
+        limits: LossLimits,
         scorer: Scorer | None,
-        shares: Mapping[Part, Array] | None = None,
-        second_stage: SecondStage | None = None,
+        unreached: Sequence[Judge] = (),
     ) -> None:
-        """`net` is the original. `shares` are those of the classes, where they have been counted."""
-        self.data = data
-        self.task = Task("regression", parts)
-        self._runner, self._net = runner, net
-        self._real = bool(data.test)
-        self._options = options
+        """The `unreached` judges run the branches of the model that no held-out sample does."""
+        self.on_model = on_model
+        self.on_working_net = on_working_net
+        self._view = view
+        self._limits = limits
         self._scorer = scorer
-        self._second_stage = second_stage
-        if data.validation:  # the run is lossy
-            outputs = self._reference(data.validation)
-            self.task = identify(parts, outputs, data.tabular, options.task, shares)
-            self.validation = Judge(outputs, self.task)
-            self.guide = self._reference(data.validation + data.guide.samples) if data.guide else outputs
-            self.checks = [*map(self._reference, data.checks)] or [self.guide]
-        self._judges = [self._judge(samples) for samples in (data.test, *data.families) if samples]
-        self.judge = self._judges[0]
-        if data.validation and not self.judge.variation:
-            kind = "the held-out data" if self._real else "synthetic inputs"
-            remedy = "more inputs, and varied ones" if self._real else "real inputs with --data, or their --input-range"
-            raise GateError(f"the model's outputs do not vary on {kind}, so no error can be measured; pass {remedy}")
-        if options.max_drop and not scorer:
-            self._scorer = Estimated(self.validation, self.judge, self.distance)
+        self._unreached = unreached
+
+    def as_model(self, net: Net) -> Net:
+        """Return what the judges `on_model` take for an edited working net."""
+        return self.on_model.original.with_parts(self._view.fold(net))
 
     def validate(self, net: Net) -> ValidationResult:
-        most_drop, most_error = self._options.max_drop, self._options.max_error
-        drop, error, excess = None, None, 0.0
-        if self._scorer and most_drop:
-            drop, bound = self._scorer.validate(net)
-            excess = bound / most_drop
-        if limit := self._single_limit():
-            shortfalls = gate.column_shortfalls(self.validation.distance(net)) if self.task.columns else []
-            shortfalls += self._guiding_classes.shortfalls(net)
-            excess = max(excess, LUCK * gate.single_excess(shortfalls, limit))
-        if most_error is not None and math.isfinite(most_error):
-            error = self.validation.distance(net).error
-            excess = max(excess, gate.error_excess(error, most_error))
+        """Hold a net to the user's limits on the validation samples."""
+        model = self.as_model(net)
+        judges = self.on_model
+        limits = self._limits
+        drop = None
+        error = None
+        excess = 0.0
+        if self._scorer and limits.max_drop:
+            drop, bound = self._scorer.validate(model)
+            excess = bound / limits.max_drop
+        if limits.single_drop:
+            shortfalls = gate.column_shortfalls(judges.validation.distance(model)) if judges.task.columns else []
+            shortfalls += judges.validation_classes.shortfalls(model)
+            excess = max(excess, LUCK * gate.single_excess(shortfalls, limits.single_drop))
+        if limits.max_error is not None and math.isfinite(limits.max_error):
+            error = judges.validation.distance(model).error
+            excess = max(excess, gate.error_excess(error, limits.max_error))
         return ValidationResult(math.inf if math.isnan(excess) else excess, drop, error)
 
     def choose(self, candidates: Iterable[Student]) -> tuple[Student, Verdict]:
-        """The first of the `candidates` that is not refused, or else the last. They come the most compressed first.
+        """Return the first of the `candidates` that is not refused, or else the last. The most compressed come first.
 
         Each try against `--max-drop` is another chance for a bad model to pass by luck. So there they are tried from
         the last, until one is refused: a bad one then passes only if the mildest bad one does. Statisticians call
         this fixed-sequence testing.
         """
         announce("Validating")
-        if not self._options.max_drop or self._options.score:
+        if not self._limits.sampled_drop:
             for candidate in candidates:
                 verdict = self.verdict(candidate.final)
                 if not verdict.refusal:
                     break
             return candidate, verdict
-        *bolder, chosen = candidates
+
+        *more_compressed, chosen = candidates
         verdict = self.verdict(chosen.final)
-        while bolder and not verdict.refusal:
-            next_verdict = self.verdict(bolder[-1].final)
+        while more_compressed and not verdict.refusal:
+            next_verdict = self.verdict(more_compressed[-1].final)
             if next_verdict.refusal:
                 break
-            chosen, verdict = bolder.pop(), next_verdict
+            chosen = more_compressed.pop()
+            verdict = next_verdict
         return chosen, verdict
 
     def verdict(self, net: Net) -> Verdict:
-        found = [self.distance(net), *(judge.distance(net) for judge in self._judges[1:])]
-        real, synthetic = (found[0], found[1:]) if self._real else (None, found)
-        distance = real or max(found, key=lambda distance: distance.error)
-        if real:
-            shortfalls = gate.column_shortfalls(real) + self._classes.shortfalls(net)
-            single = gate.single_objection(shortfalls, SETTINGS.most_single_drop)
-        else:
-            shortfalls = [found for family in synthetic for found in gate.column_shortfalls(family)]
-            shortfalls += [found for judge in self._judges for found in ClassJudge(judge, False).shortfalls(net)]
-            single = gate.single_objection(shortfalls, SETTINGS.most_unsure_drop, " on synthetic inputs")
-        objection = gate.objection(self.task, real, synthetic, self.data.echoed) or single
-        if objection and single:
-            objection = replace(objection, excess=max(objection.excess, single.excess))
-        score = self._scorer.verdict(net) if self._scorer else None
-        refused = refusal(self._options, distance, score, objection)
-        if not refused and (limit := self._single_limit()):
-            refused = gate.single_objection(shortfalls, limit)
-        weakest = max(shortfalls, key=lambda shortfall: shortfall.lost, default=None)
-        return Verdict(distance, self._real, self.judge.variety, objection, score, refused, weakest, bool(single))
-
-    def distance(self, net: Net) -> Distance:
-        """On the verdict's samples. Where the model picks its own detections, those count, and not its cells."""
-        distance = self.judge.distance(net)
-        for name, flips, drops in self._detections.lost(net) if self._detections else ():
-            distance.flips[name], distance.drops[name] = flips, drops
-        if self._second_judge:
-            distance.include(self._second_judge.distance(net))
-        return distance
+        """Judge a net on the test samples, and then wherever those do not reach."""
+        model = self.as_model(net)
+        verdict = self._verdict_on_tests(model)
+        if verdict.refusal:
+            return verdict
+        limit = SETTINGS.synthetic_error if self._limits.max_error is None else self._limits.max_error
+        for place, distance in self._distances_beyond_tests(net, model):
+            if distance.error > limit:
+                reason = f"in {place}, the error is {distance.error:.3g}, over {limit:g}"
+                refusal = gate.Objection(reason, gate.error_excess(distance.error, limit))
+                return replace(verdict, distance=distance, refusal=refusal)
+        return verdict
 
     def check_exact(self, net: Net, half: bool) -> None:
-        gate.check_exact(self.judge.reference, self.task, net, half)
+        """Raise unless a net gives the original's values, up to rounding: in 16 bits, if `half`."""
+        if self.on_working_net is not self.on_model:
+            self.on_working_net.check_exact(net, half)  # which also runs the branches that no sample does
+        self.on_model.check_exact(self.as_model(net), half)
 
-    def _single_limit(self) -> float | None:
-        """The share of its score that one output or class may lose under `--max-drop`, which limits only their mean."""
-        options = self._options
-        if not options.max_drop or options.score or options.max_error is not None:
-            return None
-        return max(SETTINGS.most_single_drop, SETTINGS.single_per_point * options.max_drop)
+    def _verdict_on_tests(self, model: Net) -> Verdict:
+        judges = self.on_model
+        distances = [judges.distance(model), *(judge.distance(model) for judge in judges.all_tests[1:])]
+        if judges.has_real_test:
+            real = distances[0]
+            synthetic = distances[1:]
+            shortfalls = gate.column_shortfalls(real) + judges.test_classes.shortfalls(model)
+            single = gate.single_objection(shortfalls, SETTINGS.most_single_drop)
+        else:
+            real = None
+            synthetic = distances
+            shortfalls = [shortfall for family in synthetic for shortfall in gate.column_shortfalls(family)]
+            for judge in judges.all_tests:
+                shortfalls += ClassJudge(judge, False).shortfalls(model)
+            single = gate.single_objection(shortfalls, SETTINGS.most_unsure_drop, " on synthetic inputs")
 
-    def _reference(self, samples: Samples) -> Reference:
-        names = [part.name for part in self.task.parts]
-        return Reference(self._runner.engine, self._net, names, self._runner.batches(samples))
+        objection = gate.objection(judges.task, real, synthetic, judges.data.echoed) or single
+        if objection and single:
+            objection = replace(objection, excess=max(objection.excess, single.excess))
 
-    def _judge(self, samples: Samples) -> Judge:
-        return Judge(self._reference(samples), self.task)
+        distance = real or max(synthetic, key=lambda family: family.error)
+        score = self._scorer.verdict(model) if self._scorer else None
+        refusal = _refusal(self._limits, distance, score, objection)
+        if not refusal and self._limits.single_drop:
+            refusal = gate.single_objection(shortfalls, self._limits.single_drop)
+        weakest = max(shortfalls, key=lambda shortfall: shortfall.lost, default=None)
+        return Verdict(
+            distance, judges.has_real_test, judges.test.variety, objection, score, refusal, weakest, bool(single)
+        )
 
-    def _class_judge(self, probes: Probes | None, otherwise: Judge) -> ClassJudge:
-        if probes is None:
-            return ClassJudge(otherwise)
-        judge = self._judge(probes.samples)
-        return ClassJudge(judge, weights=np.array([probes.weights[item] for item in judge.reference.items]))
-
-    @cached_property
-    def _classes(self) -> ClassJudge:
-        return self._class_judge(self.data.probes, self.judge)
-
-    @cached_property
-    def _guiding_classes(self) -> ClassJudge:
-        return self._class_judge(self.data.guide, self.validation)
-
-    @cached_property
-    def _second_judge(self) -> Judge | None:
-        if not self._second_stage:
-            return None
-        batches = self._runner.batches(self.data.test or self.data.families[0], 1)
-        return judge_second_stage(self._runner.engine, self._net, self._second_stage, batches)
-
-    @cached_property
-    def _detections(self) -> Detections | None:
-        if not (self._real and self.data.validation and suppressions(self._net)):
-            return None
-        threshold = max((part.threshold for part in self.task.parts if part.threshold), default=None)
-        batches = self._runner.batches(self.data.test, 1)
-        return Detections(self._runner.engine, self._net, batches, threshold, self.judge.confident or 0.0)
+    def _distances_beyond_tests(self, net: Net, model: Net) -> Iterator[tuple[str, Distance]]:
+        """Yield each place that the model's test samples do not show, in words, with the distance there."""
+        for judge in self._unreached:
+            yield "a branch that no held-out sample runs", judge.distance(model)
+        if self._view.sometimes_empty:
+            squares = self.on_working_net.test.distance(net).squares
+            of_empty = {name: ratio for name, ratio in squares.items() if name in self._view.sometimes_empty}
+            yield "an output that some branch leaves empty", Distance(of_empty)
 
 
-def refusal(
-    options: Options, distance: Distance, score: Drop | None, default: gate.Objection | None
+def _refusal(
+    limits: LossLimits, distance: Distance, score: Drop | None, default: gate.Objection | None
 ) -> gate.Objection | None:
-    """The user's limits take the place of the `default` gate."""
-    error, limit = distance.error, options.max_error
-    if limit is not None and error > limit:
-        return gate.Objection(f"the error {error:.3g} is over --max-error {limit:g}", gate.error_excess(error, limit))
-    if not (score and options.max_drop):
-        return default if limit is None else None
-    if score.high <= options.max_drop:
+    """Return why a result is refused, if it is. The user's limits take the place of the `default` gate."""
+    error = distance.error
+    if limits.max_error is not None and error > limits.max_error:
+        reason = f"the error {error:.3g} is over --max-error {limits.max_error:g}"
+        return gate.Objection(reason, gate.error_excess(error, limits.max_error))
+    if score and limits.max_drop:
+        return _drop_objection(score, limits.max_drop)
+    return default if limits.max_error is None else None
+
+
+def _drop_objection(score: Drop, limit: float) -> gate.Objection | None:
+    """Object unless the upper end of the drop's confidence interval is within the limit."""
+    if score.high <= limit:
         return None
-    reason = f"{score.name} fell by {'an estimated ' * score.estimated}{score.drop:.3g}"
-    reason += (
-        f" points and perhaps by {score.high:.3g}" * bool(score.samples) + f", over --max-drop {options.max_drop:g}"
-    )
-    if (room := options.max_drop - score.drop) > 0:
+    qualifier = "an estimated " if score.estimated else ""
+    reason = f"{score.name} fell by {qualifier}{score.drop:.3g}"
+    if score.samples:
+        reason += f" points and perhaps by {score.high:.3g}"
+    reason += f", over --max-drop {limit:g}"
+    room = limit - score.drop
+    if room > 0:
+        # The interval narrows with the root of the number of samples, and half of the user's samples are tested.
         needed = 2 * score.samples * ((score.high - score.drop) / room) ** 2
         reason += f" (about {float(f'{needed:.2g}'):,.0f} samples would tell)"
-    return gate.Objection(reason, score.high / options.max_drop)
+    return gate.Objection(reason, score.high / limit)

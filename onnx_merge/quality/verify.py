@@ -45,6 +45,11 @@ class Verified:
     latency_ms: tuple[float, float]
     latency_ratio: tuple[float, float, float]  # after/before: the lowest, median and highest of several rounds
 
+    @property
+    def speedup(self) -> float:
+        """How many times as fast as the original the model ran."""
+        return 1 / self.latency_ratio[1]
+
 
 def verify(
     structure: Structure,

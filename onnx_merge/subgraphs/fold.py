@@ -19,7 +19,11 @@ Body = list[onnx.NodeProto | int]  # a number is the position of an If, Loop or 
 
 def fold(flat: Flat, net: Net) -> Net:
     """The model itself, if nothing was edited."""
-    return flat.tree.net if net.is_same(flat.net) else _Folder(flat, net).folded()
+    return flat.tree.net if net.is_same(flat.net) else fold_anew(flat, net)
+
+
+def fold_anew(flat: Flat, net: Net) -> Net:
+    return _Folder(flat, net).folded()
 
 
 def check_copies(flat: Flat, net: Net) -> None:

@@ -6,13 +6,15 @@ from functools import cache, partial
 
 from ..arrays import Array, Feed
 from ..data.calibration import Calibration
+from ..runtime.resizing import resized
 from ..runtime.samples import Block, Samples
-from .routes import Routes, is_switch, resized
+from .routes import Routes, is_switch
+from .view import SampleMapping
 
 FEW = 8
 
 
-class Joiner:
+class Joiner(SampleMapping):
     def __init__(self, routes: Routes, rename: Callable[[str, int], str]) -> None:
         """`rename` gives the flat name of an input on a route."""
         self._routes, self._rename, self._numbers = routes, rename, range(len(routes.found))
@@ -24,7 +26,7 @@ class Joiner:
         data.fitting, data.test = self._joined(data.fitting), self._joined(data.test)
         self._known = {*data.fitting.items, *data.validation.items}
 
-    def own(self, data: Calibration) -> Calibration:
+    def model_samples(self, data: Calibration) -> Calibration:
         """The model's samples, for the flat net's `data`: the real ones as they were, and those made since."""
         made = [Samples(x for x in part.items if x not in self._known) for part in (data.fitting, data.validation)]
         fitting, validation, *families = (self._parted(samples, self._numbers) for samples in (*made, *data.families))

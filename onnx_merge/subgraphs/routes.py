@@ -15,6 +15,7 @@ from ..graph.core.inputs import Input
 from ..graph.core.net import nested
 from ..runtime.engine import Engine, RunError
 from ..runtime.probe import other_sizes, unlike_sizes
+from ..runtime.resizing import resized
 from ..runtime.samples import Samples
 from .tree import COUNTS, Tree
 
@@ -82,13 +83,6 @@ class Routes:
         """The samples that run nothing beyond one route."""
         beyond = self.found[number].counts == 0
         return Samples(item for item in samples.items if not self._counts(item)[beyond].any())
-
-
-def resized(x: Array, shape: tuple[int, ...]) -> Array:
-    """Cut or repeated along each axis."""
-    for axis, size in enumerate(shape):
-        x = x.take(range(size), axis, mode="wrap") if x.size and size else np.zeros(shape, x.dtype)
-    return x
 
 
 def _numbers(tree: Tree) -> list[int]:

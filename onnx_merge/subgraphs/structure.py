@@ -40,8 +40,8 @@ class FlatStructure(Structure):
         ending = {node.key for node in self.net.upstream(self._endings())}
         held = {name for layer in layers if layer.key in ending for name in weights[layer]}
         self._ending = [layer for layer in layers if not held.isdisjoint(weights[layer])]
-        self.spared = list(dict.fromkeys(self._idle + self._ending))  # from every lossy edit
-        self.sparing = {
+        self.spared_layers = list(dict.fromkeys(self._idle + self._ending))  # from every lossy edit
+        self.spared_groups = {
             group: reason
             for spared, reason in ((self._idle, "no sample runs it"), (self._ending, "it decides when a Loop ends"))
             for group in self.groups
@@ -56,7 +56,7 @@ class FlatStructure(Structure):
                 yield from [name] * (name not in node.inputs)
 
     @property
-    def gains(self) -> bool:
+    def shows_new_layers(self) -> bool:
         """Whether there is a layer that the model did not show as it was."""
         return any(self._copy[key].scope.index for key in self.layers if key in self._copy)
 
@@ -78,13 +78,20 @@ class FlatStructure(Structure):
         copies = Counter((each.scope, each.route) for each in self.flat.copies)
         found = []
         for key in keys:
+            if key not in self._copy:
+                found.append(0.0)
+                continue
             scope, route = self._copy[key].scope, self._copy[key].route
             found.append(self._shares[route] * self.flat.routes[route][scope.index] / copies[scope, route])
         return np.array(found)
 
     @property
+    def subgraph_remarks(self) -> list[str]:
+        return []
+
+    @property
     def remarks(self) -> list[str]:
-        found = [remark for remark in super().remarks if "subgraphs" not in remark]
+        found = super().remarks
         copied, spared = {each.scope for each in self.flat.copies}, {self._copy[x.key].scope for x in self._idle}
         for scope in self._unreached:
             if scope in spared:

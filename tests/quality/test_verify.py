@@ -5,13 +5,13 @@ import pytest
 from helpers import build, normal
 
 from onnx_merge import GateError, ModelError, compress
-from onnx_merge.analysis.model import analyse
 from onnx_merge.costs.timer import Timer
 from onnx_merge.graph.units.student import Student
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.quality.verify import verify
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 WEIGHT = normal(6, 4)
 
@@ -27,7 +27,8 @@ def check(original, result, lossless, int8=None, data=None, **limits):
     loaded = load(original)
     model = analyse(loaded.net, Engine(), Options.of({"data": data}))
     student = Student(edited(result), np.ones(0, bool), int8=int8 and edited(int8))
-    verify(model.structure, Timer(Engine(), loaded, model.feeds[0], 1), student, model.feeds, lossless, **limits)
+    timer = Timer(Engine(), loaded, model.feeds[0], 1)
+    verify(model.structure, timer, student, model.view.check_feeds, lossless, **limits)
 
 
 def ending(declared, nodes, weight=WEIGHT):

@@ -12,19 +12,16 @@ from scipy.special import log_softmax
 from ..arrays import Array, generator
 from ..data.calibration import Calibration, Probes
 from ..data.neighbours import neighbours
-from ..graph.core.net import Net
 from ..methods import windows
-from ..options import Options
 from ..progress import announce
-from ..quality.classes import answers, class_shares, inverted, is_rare
-from ..quality.identify import identify
-from ..quality.judge import Reference
-from ..quality.pairing import MARK
-from ..quality.parts import Part
-from ..quality.task import fair_share, probabilities, read
-from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
+from .classes import answers, class_shares, inverted, is_rare
+from .identify import identify
+from .judges import JudgedNet
+from .pairing import MARK
+from .parts import Part
+from .task import fair_share, probabilities, read
 
 ROUNDS = 3  # of variations of variations, which reach a class that no real sample shows
 
@@ -44,14 +41,18 @@ class Balancer:
     """Runs the original on the `real` samples, unless the first few show that no class is rare."""
 
     def __init__(
-        self, runner: Runner, net: Net, parts: Sequence[Part], real: Samples, tabular: bool, options: Options
+        self, model: JudgedNet, real: Samples, tabular: bool, task_name: str | None, seed: int, recovers: bool
     ) -> None:
-        self._runner, self._net, self._real, self._options = runner, net, real, options
+        self._model = model
+        self._real = real
+        self._seed = seed
+        self._recovers = recovers
+        parts = model.parts
         self.shares: dict[Part, Array] = {}
         self._rare: dict[Part, Array] = {}
         if not self._may_be_classes(parts):
             return
-        task = identify(parts, self._reference(parts, real[: SETTINGS.first_look]), tabular, options.task)
+        task = identify(parts, model.reference(real[: SETTINGS.first_look]), tabular, task_name)
         suspects = [part for part, shares in task.shares.items() if part.cells == 1 and is_rare(part, shares).any()]
         if not suspects:
             return
@@ -82,10 +83,10 @@ class Balancer:
         if not self._rare:
             return
         announce("Making samples of the rare classes")
-        count = int(np.clip(SETTINGS.probe_work / self._runner.cost, *SETTINGS.probes))
+        count = int(np.clip(SETTINGS.probe_work / self._model.runner.cost, *SETTINGS.probes))
         data.guide = self._probes(data.validation, count // 3, "guiding")
         data.probes = self._probes(data.test, count, "probing")
-        if self._options.method == "auto":
+        if self._recovers:
             data.fitting += self._examples(data.fitting)
 
     def remarks(self, held_out: Samples) -> list[str]:
@@ -97,19 +98,16 @@ class Balancer:
         for part, rare in self._rare.items():
             thin = [int(at) for at in np.flatnonzero(rare) if next(counts) < SETTINGS.least_shown]
             if thin:
-                found.append(_too_few(part, thin, len(rare), self._options.method == "auto"))
+                found.append(_too_few(part, thin, len(rare), self._recovers))
         return found
 
     def _may_be_classes(self, parts: Sequence[Part]) -> bool:
         scored = any(part.cells == 1 and (part.link or part.raw) for part in parts)
         return scored and len(self._real) >= SETTINGS.least_real
 
-    def _reference(self, parts: Sequence[Part], samples: Samples) -> Reference:
-        return Reference(self._runner.engine, self._net, [part.name for part in parts], self._runner.batches(samples))
-
     def _scores(self, parts: Sequence[Part], samples: Samples) -> dict[Part, Array]:
         """For each part, its values `[samples, classes]` in the order of the `samples`."""
-        reference = self._reference(parts, samples)
+        reference = self._model.reference(samples, parts)
         position = {item: at for at, item in enumerate(reference.items)}
         order = [position[item] for item in samples.items]
         return {
@@ -152,7 +150,7 @@ class Balancer:
         """Variations of all the `samples`, of which half are drawn for the rare classes and weighted down again."""
         if not samples:
             return None
-        rng = generator(self._options.seed, purpose)
+        rng = generator(self._seed, purpose)
         chances = (self._chances(self._of(samples), SETTINGS.near_misses // 4) + 1 / len(samples)) / 2
         drawn = rng.choice(len(samples), count, p=chances)
         made = neighbours(samples[drawn], samples, rng)
@@ -160,7 +158,7 @@ class Balancer:
 
     def _examples(self, fitting: Samples) -> Samples:
         """Variations of the samples nearest to the rare classes; as many again as those classes lack, at most."""
-        rng = generator(self._options.seed, "rare classes")
+        rng = generator(self._seed, "rare classes")
         count = len(fitting) * min(1, 2 * self._wants().sum())
         pool, nearness = fitting, self._of(fitting)
         for _ in range(ROUNDS):
