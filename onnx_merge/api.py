@@ -16,7 +16,7 @@ from . import comparison, host, pipeline
 from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, callers, translated
 from .io import save
 from .io.load import ModelSource
-from .options import Options
+from .options import AUTO, Options
 from .progress import Progress, listener
 from .report.document import Report
 from .runtime.engine import Engine
@@ -42,14 +42,14 @@ class Result:
 
     def _save(self, path: Path) -> None:
         save.check_apart(path, self.report.data_files)
-        verified, protected = self._outcome.verified, self._outcome.weight_files
-        if path.resolve() in protected or (path.exists() and any(map(path.samefile, filter(Path.exists, protected)))):
+        verified = self._outcome.verified
+        weight_files = self._outcome.weight_files
+        if _is_among(path, weight_files):
             raise OutputError(f"cannot write '{path}': it holds the input's weights")
         with save.staged(path) as file:
             if verified.content is None:
-                save.write_external(
-                    verified.parts, file, save.data_file_name(path, {*protected, *self.report.data_files})
-                )
+                data_file = save.data_file_name(path, {*weight_files, *self.report.data_files})
+                save.write_external(verified.parts, file, data_file)
             else:
                 file.write_bytes(verified.content)
 
@@ -69,8 +69,8 @@ def compress(model: ModelSource, *, progress: Progress | None = None, **options:
 def inspect(model: ModelSource, *, predict: bool = False, progress: Progress | None = None, **options: Any) -> Report:
     """List a model's groups and its smallest reachable size. With `predict`, add the predicted error at each size."""
     checked = Options.of(options)
-    targets = checked.retention, checked.budgets, checked.max_drop, checked.speedup, checked.plan, checked.quantize
-    if any(targets) or checked.max_error is not None or checked.method != "auto":
+    targets = [checked.retention, checked.budgets, checked.max_drop, checked.speedup, checked.plan, checked.quantize]
+    if any(targets) or checked.max_error is not None or checked.narrowing is not AUTO:
         raise UsageError("--inspect takes no target and no method")
     if not isinstance(predict, bool | np.bool_):
         raise UsageError(f"predict must be True or False, not {predict!r}")
@@ -85,12 +85,20 @@ def compare(model: ModelSource, other: ModelSource, *, progress: Progress | None
     return _run(partial(comparison.compare, other=other), model, checked, progress)
 
 
+def _is_among(path: Path, files: set[Path]) -> bool:
+    """Whether a path names one of some resolved `files`, be it through a link."""
+    if path.resolve() in files:
+        return True
+    return path.exists() and any(file.exists() and path.samefile(file) for file in files)
+
+
 def _check_model(model: object, label: str) -> None:
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise ModelError(f"{label} must be a path or an onnx.ModelProto, not {type(model).__name__}")
 
 
 def _run[T](job: Callable[..., T], model: object, options: Options, progress: Progress | None) -> T:
+    """Do a job on a model, with a limit on the threads and a progress listener that hold for this call alone."""
     _check_model(model, "the model")
     if progress is not None and not callable(progress):
         raise UsageError(f"progress must be a function (task, done, total), not {progress!r}")
@@ -105,7 +113,7 @@ def _run[T](job: Callable[..., T], model: object, options: Options, progress: Pr
 
 
 def _guarded[T](work: Callable[[], T]) -> T:
-    """Prints nothing, and raises only our errors or the caller's."""
+    """Do some work so that it prints nothing, and raises only our errors or the caller's own."""
     try:
         # Overflow and ill conditioning show in the measured error and the final checks; warnings would only print.
         with np.errstate(all="ignore"), host.muted_warnings():

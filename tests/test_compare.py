@@ -12,8 +12,10 @@ from helpers import build, dense, normal, run
 from onnx_merge import ModelError, UsageError, compare
 from onnx_merge.cli import main
 
-X, W = normal(120, 5), 2 * normal(5, 4)
-NEAR, BYTE = W + 0.5 * normal(5, 4, seed=3), {"step": 1 / 255, "zero": np.uint8(0)}
+X = normal(120, 5)
+W = 2 * normal(5, 4)
+NEAR = W + 0.5 * normal(5, 4, seed=3)
+BYTE = {"step": 1 / 255, "zero": np.uint8(0)}
 ROUNDED = "q = QuantizeLinear(p, step, zero) y = DequantizeLinear(q, step, zero)"
 
 
@@ -48,7 +50,8 @@ def test_unlike_endings_are_judged_at_the_outputs_as_scores(ending):
     last = ROUNDED if ending == "Softmax" else "y = Log(p)"
     other = model(f"s = MatMul(x, w) p = Softmax(s) {last}", NEAR, **BYTE)
     old, new = (run(side, {"x": X})[0] for side in (first, other))
-    report, scale = compare(first, other, data=X), centred if ending == "LogSoftmax" else np.asarray
+    report = compare(first, other, data=X)
+    scale = centred if ending == "LogSoftmax" else np.asarray
     assert report.task == "classification"
     assert report.output_errors == {"y": pytest.approx(error(scale(old), scale(new)), rel=1e-3)}
     assert report.agreement == pytest.approx(np.mean(old.argmax(1) == new.argmax(1)))
@@ -76,7 +79,8 @@ def test_scores_that_vanish_beside_quantised_boxes_are_seen():
         build("(float[N,6,64] x) => (float[N,7,64] y)", f"{heads} {last}", **constants, step=1.5, zero=np.int8(0))
         for last in ("y = Identity(p)", ROUNDED)
     )
-    old, new = (run(side, {"x": (x := normal(64, 6, 64))})[0][:, 4:] for side in (first, other))
+    x = normal(64, 6, 64)
+    old, new = (run(side, {"x": x})[0][:, 4:] for side in (first, other))
     report = compare(first, other, data=x)
     assert (report.task, list(report.output_errors)) == ("detection", ["y[0:4]", "y[4:7]"])
     assert old.size > (old >= 0.5).sum() > 0
@@ -93,7 +97,8 @@ def test_scores_that_vanish_beside_quantised_boxes_are_seen():
     ],
 )
 def test_integer_weights_and_products_count(body):
-    first, other = model("y = MatMul(x, w)"), model(body, np.round(W * 16).astype(np.int8), c=1 / 16)
+    first = model("y = MatMul(x, w)")
+    other = model(body, np.round(W * 16).astype(np.int8), c=1 / 16)
     report = compare(first, other, data=X[:64], task="regression")
     assert (report.before.params, report.after.params, report.before.macs, report.after.macs) == (20, 21, 20, 20)
     singly = np.concatenate([run(other, {"x": row[None]})[0] for row in X[:64]])

@@ -20,9 +20,9 @@ class Reader(quantization.CalibrationDataReader):
 
 @pytest.fixture(scope="module", params=SHAPES)
 def merged(request, tmp_path_factory, digits):
-    path, shape = tmp_path_factory.mktemp("merged") / "merged.onnx", SHAPES[request.param]
+    path = tmp_path_factory.mktemp("merged") / "merged.onnx"
     compress(SAMPLES / f"{request.param}.onnx", retention=0.5, data=digits).save(path)
-    return path, shape
+    return path, SHAPES[request.param]
 
 
 def test_dynamic_quantisation(merged, tmp_path, accuracy):

@@ -18,6 +18,7 @@ ORDER = (
     "cli api comparison pipeline report planning tracing passes recovery quality costs subgraphs data io runtime "
     "graph methods"
 )
+VIEW_INTERFACE = {"subgraphs.ModelView", "subgraphs.make_view"}
 
 
 def blocks(language):
@@ -65,11 +66,18 @@ def imports():
     return {name: modules for name, modules in found.items() if len(name) > 1}
 
 
+def packages_above(package):
+    """A module that is not in `ORDER` is a helper at the bottom, below them all. `__main__` is at the top."""
+    order = ORDER.split()
+    if package in order:
+        return order[: order.index(package)]
+    return [] if package == "__main__" else order
+
+
 def test_imports_go_downwards():
-    order, wrong = ORDER.split(), []
+    wrong = []
     for (_, package, *rest), modules in imports().items():
-        above = order[: order.index(package)] if package in order else order * (package != "__main__")
-        forbidden = {("onnx_merge", name) for name in above}
+        forbidden = {("onnx_merge", name) for name in packages_above(package)}
         foreign = {"onnx", "onnxruntime"} if package == "methods" else set()
         wrong += [(package, *rest, module) for module in modules if module[:2] in forbidden or module[0] in foreign]
     assert wrong == []
@@ -77,3 +85,21 @@ def test_imports_go_downwards():
 
 def test_imports_form_no_circle():
     TopologicalSorter(imports()).prepare()
+
+
+def test_only_the_view_leaves_subgraphs():
+    """Outside `subgraphs/`, code imports just the view and its maker, and neither names nor tests a kind of view."""
+    package = ROOT / "onnx_merge"
+    wrong = []
+    for file in package.rglob("*.py"):
+        if file.is_relative_to(package / "subgraphs"):
+            continue
+        source = file.read_text()
+        leaks = re.findall(r"\b(?:Flat|Folded)[A-Z]\w*|isinstance\([^)]*View\b|vars\(self\)", source)
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = node.module.split(".") if node.module else []
+                paths = [".".join([*base, alias.name]) for alias in node.names]
+                leaks += [path for path in paths if path.split(".")[0] == "subgraphs" and path not in VIEW_INTERFACE]
+        wrong += [(file.name, leak) for leak in leaks]
+    assert wrong == []

@@ -25,7 +25,8 @@ def example(tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def printed(heading):
-        lines = re.findall(r"^onnx-merge (.*)", PAGE.split(f"## {heading}\n")[1].split("\n## ")[0], re.MULTILINE)
+        section = PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]
+        lines = re.findall(r"^onnx-merge (.*)", section, re.MULTILINE)
         results = [CliRunner().invoke(main, shlex.split(line)) for line in lines]
         assert [result.stderr for result in results if result.exit_code] == []
         return [result.stdout for result in results]
@@ -35,7 +36,8 @@ def example(tmp_path, monkeypatch):
 
 def test_a_table(example, tmp_path):
     body = "h = Gemm(x, w1, b1) a = Relu(h) z = Gemm(a, w2) y = Sigmoid(z)"
-    model, x = build("(float[N,4] x) => (float[N,1] y)", body, w1=(4, 128), b1=(128,), w2=(128, 1)), normal(3000, 4)
+    model = build("(float[N,4] x) => (float[N,1] y)", body, w1=(4, 128), b1=(128,), w2=(128, 1))
+    x = normal(3000, 4)
     onnx.save(model, "churn.onnx")
     churned = run(model, {"x": x})[0][:, 0] + 0.05 * normal(3000) > 0.5
     rows = [f"c{at},{','.join(map(str, row))},{'yes' if y else 'no'}" for at, (row, y) in enumerate(zip(x, churned))]
@@ -51,7 +53,8 @@ def test_images(example, tmp_path):
     onnx.save(model, "classifier.onnx")
     top = TEST["pixels"].max()
     for at, (pixels, label) in enumerate(zip(TEST["pixels"], TEST["labels"])):
-        (folder := tmp_path / "photos" / f"digit_{label}").mkdir(parents=True, exist_ok=True)
+        folder = tmp_path / "photos" / f"digit_{label}"
+        folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(127.5 + 127.5 * pixels.reshape(8, 8) / top)).save(folder / f"{at}.png")
     compressed, compared = example("Images")
     assert compressed.startswith("Top-1 9")

@@ -20,7 +20,10 @@ from onnx_merge.options import Options
 
 @pytest.mark.parametrize("name", [*Options().recorded(), "progress", "predict"])
 def test_wrongly_typed_keywords(name):
-    for value in (object(), [object()], {5: 0.5}, b"x", *[5] * (name in ("keep", "provider", "task", "layer"))):
+    values = [object(), [object()], {5: 0.5}, b"x"]
+    if name in ("keep", "provider", "task", "layer"):
+        values.append(5)
+    for value in values:
         with pytest.raises(onnx_merge.DataError if name == "data" else UsageError):
             inspect(dense(), **{name: value})
 
@@ -40,7 +43,11 @@ def test_the_callers_exceptions_pass_through(kind):
 
 
 def test_an_unexpected_exception_becomes_ours_and_no_warning_escapes(monkeypatch, recwarn):
-    monkeypatch.setattr(pipeline, "compress", lambda *_: warnings.warn("ill-conditioned", stacklevel=1) or 1 / 0)
+    def warn_and_fail(*_):
+        warnings.warn("ill-conditioned", stacklevel=1)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(pipeline, "compress", warn_and_fail)
     with pytest.raises(OnnxMergeError, match="unexpected ZeroDivisionError") as caught:
         compress(dense())
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
@@ -48,7 +55,9 @@ def test_an_unexpected_exception_becomes_ours_and_no_warning_escapes(monkeypatch
 
 
 def test_save_spares_the_data(tmp_path):
-    np.save(file := tmp_path / "x.npy", x := normal(20, 5))
+    file = tmp_path / "x.npy"
+    x = normal(20, 5)
+    np.save(file, x)
     for data in (file, tmp_path, np.load(file, mmap_mode="r")):
         with pytest.raises(UsageError, match="calibration data"):
             compress(dense(), data=data).save(file)

@@ -24,11 +24,12 @@ from .parts import Part
 from .task import fair_share, probabilities, read
 
 ROUNDS = 3  # of variations of variations, which reach a class that no real sample shows
+MOST_NAMED = 8  # classes in one remark
 
 
 @dataclass(frozen=True)
 class Nearness:
-    """Some samples against the rare classes. Both arrays are `[samples, rare classes]`."""
+    """How near some samples are to the rare classes. Both arrays are `[samples, rare classes]`."""
 
     scores: Array  # the higher, the nearer
     members: Array  # whether the original answers that class
@@ -38,45 +39,54 @@ class Nearness:
 
 
 class Balancer:
-    """Runs the original on the `real` samples, unless the first few show that no class is rare."""
+    """Finds the rare classes of a model on its real samples, and makes up for their rarity.
+
+    Where no class is rare, its methods change nothing.
+
+    Attributes:
+        shares: For each part whose classes were counted, `[classes]`: the share of the samples that answer each.
+    """
 
     def __init__(
         self, model: JudgedNet, real: Samples, tabular: bool, task_name: str | None, seed: int, recovers: bool
     ) -> None:
+        """Run the original on the `real` samples, unless the first few show that no class is rare.
+
+        `tabular` and the user's `task_name` help to tell what the outputs mean. `recovers` says that the result will
+        be refitted and trained, so that more fitting samples can protect a class.
+        """
         self._model = model
         self._real = real
         self._seed = seed
         self._recovers = recovers
-        parts = model.parts
+        self._rare: dict[Part, Array] = {}  # a mask of the classes, for each part that has rare ones
         self.shares: dict[Part, Array] = {}
-        self._rare: dict[Part, Array] = {}
-        if not self._may_be_classes(parts):
-            return
-        task = identify(parts, model.reference(real[: SETTINGS.first_look]), tabular, task_name)
-        suspects = [part for part, shares in task.shares.items() if part.cells == 1 and is_rare(part, shares).any()]
+
+        suspects = self._parts_with_seemingly_rare_classes(tabular, task_name)
         if not suspects:
             return
         announce("Counting the classes")
         scores = self._scores(suspects, real)
         for part in suspects:
             self.shares[part] = class_shares(part, _answers(part, scores[part]))
-            if (rare := is_rare(part, self.shares[part])).any():
+            rare = is_rare(part, self.shares[part])
+            if rare.any():
                 self._rare[part] = rare
         if self._rare:
-            self._nearness = self._near(scores)
+            self._real_nearness = self._nearness_from(scores)
 
     def stratified(self, samples: Samples) -> Samples:
-        """Some real samples in an order in which every stretch has its share of each rare class."""
+        """Return some real samples in an order in which every stretch has its share of each rare class."""
         if not self._rare:
             return samples
-        members = self._of(samples).members
-        rarest = np.where(members, members.sum(0), len(members) + 1).argmin(1)
-        strata = np.where(members.any(1), rarest, -1)
-        places = np.zeros(len(strata))
+        members = self._nearness_of(samples).members
+        rarest_class = np.where(members, members.sum(0), len(members) + 1).argmin(1)
+        strata = np.where(members.any(1), rarest_class, -1)
+        positions = np.zeros(len(strata))  # each stratum is spread evenly from 0 to 1
         for stratum in np.unique(strata):
             own = strata == stratum
-            places[own] = (np.arange(own.sum()) + 0.5) / own.sum()
-        return samples[np.argsort(places, kind="stable")]
+            positions[own] = (np.arange(own.sum()) + 0.5) / own.sum()
+        return samples[np.argsort(positions, kind="stable")]
 
     def top_up(self, data: Calibration) -> None:
         """Add variations that show the rare classes to the real samples, which have just been split."""
@@ -87,102 +97,120 @@ class Balancer:
         data.guide = self._probes(data.validation, count // 3, "guiding")
         data.probes = self._probes(data.test, count, "probing")
         if self._recovers:
-            data.fitting += self._examples(data.fitting)
+            data.fitting += self._rare_examples(data.fitting)
 
     def remarks(self, held_out: Samples) -> list[str]:
-        """Names the classes of which the `held_out` samples have too few to vouch for them."""
+        """Name the classes of which the `held_out` samples have too few to vouch for them."""
         if not self._rare:
             return []
-        counts = iter(self._of(held_out).members.sum(0))
-        found = []
+        counts = self._nearness_of(held_out).members.sum(0)  # the rare classes of one part after another
+        remarks = []
+        start = 0
         for part, rare in self._rare.items():
-            thin = [int(at) for at in np.flatnonzero(rare) if next(counts) < SETTINGS.least_shown]
-            if thin:
-                found.append(_too_few(part, thin, len(rare), self._recovers))
-        return found
+            classes = np.flatnonzero(rare)
+            scarce = classes[counts[start : start + len(classes)] < SETTINGS.least_shown].tolist()
+            start += len(classes)
+            if scarce:
+                remarks.append(_too_few(part, scarce, len(rare), self._recovers))
+        return remarks
 
-    def _may_be_classes(self, parts: Sequence[Part]) -> bool:
-        scored = any(part.cells == 1 and (part.link or part.raw) for part in parts)
-        return scored and len(self._real) >= SETTINGS.least_real
+    def _parts_with_seemingly_rare_classes(self, tabular: bool, task_name: str | None) -> list[Part]:
+        """Judge by the first few samples."""
+        parts = self._model.parts
+        may_be_classes = any(part.cells == 1 and (part.link or part.raw) for part in parts)
+        if not may_be_classes or len(self._real) < SETTINGS.least_real:
+            return []
+        task = identify(parts, self._model.reference(self._real[: SETTINGS.first_look]), tabular, task_name)
+        return [part for part, shares in task.shares.items() if part.cells == 1 and is_rare(part, shares).any()]
 
     def _scores(self, parts: Sequence[Part], samples: Samples) -> dict[Part, Array]:
-        """For each part, its values `[samples, classes]` in the order of the `samples`."""
+        """Return for each part the original's values `[samples, classes]`, in the order of the `samples`."""
         reference = self._model.reference(samples, parts)
-        position = {item: at for at, item in enumerate(reference.items)}
-        order = [position[item] for item in samples.items]
+        row_of = {item: row for row, item in enumerate(reference.items)}
+        order = [row_of[item] for item in samples.items]
         return {
             part: np.concatenate([windows.rows(read(part, values), part.axis) for values in reference])[order]
             for part in parts
         }
 
-    def _near(self, scores: dict[Part, Array]) -> Nearness:
-        nearness, members = [], []
+    def _nearness_from(self, scores: dict[Part, Array]) -> Nearness:
+        nearness = []
+        members = []
         for part, rare in self._rare.items():
-            y, other_way = scores[part], inverted(part, self.shares[part])
+            y = scores[part]
+            is_no_rare = inverted(part, self.shares[part])  # the columns whose rare answer is "no"
             logits = log_softmax(y, 1) if part.link == "Softmax" and not part.squashed else y
-            nearness.append(np.where(other_way, -logits, logits)[:, rare])
-            members.append((_answers(part, y) ^ other_way)[:, rare])
+            nearness.append(np.where(is_no_rare, -logits, logits)[:, rare])
+            members.append((_answers(part, y) ^ is_no_rare)[:, rare])
         return Nearness(np.hstack(nearness), np.hstack(members))
 
-    def _of(self, samples: Samples) -> Nearness:
-        """For some of the real samples."""
-        position = {item: at for at, item in enumerate(self._real.items)}
-        rows = [position[item] for item in samples.items]
-        return Nearness(self._nearness.scores[rows], self._nearness.members[rows])
+    def _nearness_of(self, samples: Samples) -> Nearness:
+        """Look up some of the real samples."""
+        row_of = {item: row for row, item in enumerate(self._real.items)}
+        rows = [row_of[item] for item in samples.items]
+        return Nearness(self._real_nearness.scores[rows], self._real_nearness.members[rows])
 
-    def _wants(self) -> Array:
-        """For each rare class, the share of the samples that it lacks for its fair share."""
-        found = []
+    def _deficits(self) -> Array:
+        """Return for each rare class the share of the samples that it lacks for its fair share."""
+        deficits = []
         for part, rare in self._rare.items():
             shares = self.shares[part]
-            found.append(fair_share(part, len(shares)) - np.where(inverted(part, shares), 1 - shares, shares)[rare])
-        return np.concatenate(found)
+            rare_shares = np.where(inverted(part, shares), 1 - shares, shares)[rare]
+            deficits.append(fair_share(part, len(shares)) - rare_shares)
+        return np.concatenate(deficits)
 
-    def _chances(self, nearness: Nearness, least: int) -> Array:
-        """How often to draw each sample: each class's members and as many near misses, and at least `least` in all."""
-        chances = np.zeros(len(nearness.scores))
-        for scores, members, want in zip(nearness.scores.T, nearness.members.T, self._wants()):
+    def _draw_probabilities(self, nearness: Nearness, least: int) -> Array:
+        """Return the chance of each sample. Each class has its members and as many near misses, or `least` in all."""
+        weights = np.zeros(len(nearness.scores))
+        for scores, members, deficit in zip(nearness.scores.T, nearness.members.T, self._deficits()):
             nearest = np.argsort(-scores, kind="stable")[: max(2 * members.sum(), least)]
-            chances[nearest] += want / len(nearest)
-        return chances / chances.sum()
+            weights[nearest] += deficit / len(nearest)
+        return weights / weights.sum()
 
     def _probes(self, samples: Samples, count: int, purpose: str) -> Probes | None:
-        """Variations of all the `samples`, of which half are drawn for the rare classes and weighted down again."""
+        """Make variations of the `samples`, of which half are drawn for the rare classes and weighted down again."""
         if not samples:
             return None
         rng = generator(self._seed, purpose)
-        chances = (self._chances(self._of(samples), SETTINGS.near_misses // 4) + 1 / len(samples)) / 2
+        for_rare = self._draw_probabilities(self._nearness_of(samples), SETTINGS.near_misses // 4)
+        chances = (for_rare + 1 / len(samples)) / 2
         drawn = rng.choice(len(samples), count, p=chances)
-        made = neighbours(samples[drawn], samples, rng)
-        return Probes(made, dict(zip(made.items, 1 / (len(samples) * chances[drawn]))))
+        variations = neighbours(samples[drawn], samples, rng)
+        importance_weights = 1 / (len(samples) * chances[drawn])
+        return Probes(variations, dict(zip(variations.items, importance_weights)))
 
-    def _examples(self, fitting: Samples) -> Samples:
-        """Variations of the samples nearest to the rare classes; as many again as those classes lack, at most."""
+    def _rare_examples(self, fitting: Samples) -> Samples:
+        """Make variations of the samples nearest to the rare classes: twice what those lack, up to as many again."""
         rng = generator(self._seed, "rare classes")
-        count = len(fitting) * min(1, 2 * self._wants().sum())
-        pool, nearness = fitting, self._of(fitting)
+        count = len(fitting) * min(1, 2 * self._deficits().sum())
+        pool = fitting
+        nearness = self._nearness_of(fitting)
         for _ in range(ROUNDS):
-            drawn = rng.choice(len(pool), int(count / ROUNDS) + 1, p=self._chances(nearness, SETTINGS.near_misses))
-            made = neighbours(pool[drawn], fitting, rng)
-            pool += made
-            nearness += self._near(self._scores(list(self._rare), made))
+            chances = self._draw_probabilities(nearness, SETTINGS.near_misses)
+            drawn = rng.choice(len(pool), int(count / ROUNDS) + 1, p=chances)
+            variations = neighbours(pool[drawn], fitting, rng)
+            pool += variations
+            nearness += self._nearness_from(self._scores(list(self._rare), variations))
         return pool[len(fitting) :]
 
 
 def _answers(part: Part, scores: Array) -> Array:
+    """Return a mask `[samples, classes]` of what the original answers."""
     return answers(part, probabilities(replace(part, axis=1), scores))
 
 
-def _too_few(part: Part, thin: list[int], classes: int, fitted: bool) -> str:
-    noun = "class" if part.link == "Softmax" else "column"
-    if classes == 1:
+def _too_few(part: Part, scarce: list[int], class_count: int, fitted: bool) -> str:
+    """Word the remark on the `scarce` classes of a part."""
+    is_class = part.link == "Softmax"
+    noun = "class" if is_class else "column"
+    if class_count == 1:
         which = "the rarer answer"
-    elif len(thin) == 1:
-        which = f"{noun} {thin[0]}"
-    elif len(thin) <= 8:
-        which = f"each {noun} among {', '.join(map(str, thin))}"
+    elif len(scarce) == 1:
+        which = f"{noun} {scarce[0]}"
+    elif len(scarce) <= MOST_NAMED:
+        which = f"each {noun} among {', '.join(map(str, scarce))}"
     else:
-        which = f"each of {len(thin):,} {'classes' if noun == 'class' else 'columns'}"
+        which = f"each of {len(scarce):,} {'classes' if is_class else 'columns'}"
     remedy = "it was protected in the fit, and checked" if fitted else "it was checked"
     return (
         f"too few held-out samples show {which} of '{part.name.removesuffix(MARK)}' to vouch for its score; "

@@ -20,8 +20,10 @@ from ..runtime.samples import Batch
 from .outputs import difference, jittered_runs, shapes, tensors
 from .sizes import check_sizes, on_inputs
 
-COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}  # their sizes follow the values
-JUMPING = {
+# The sizes of these ops' outputs follow the values of their inputs.
+COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}
+# The least change of an input can make the outputs of these jump.
+DISCONTINUOUS = {
     "ArgMax",
     "ArgMin",
     "TopK",
@@ -31,18 +33,24 @@ JUMPING = {
     "DynamicQuantizeLinear",
     "QuantizeLinear",
 }
-LOOSE, EXACT = 0.05, 0.005  # relative to an output's norm
-ROUNDING, HALF_ROUNDING = 1e-4, 4e-3  # of a weight: some more than an exact edit may round it by, in 32 and 16 bits
-SPARING = "--keep leaves a group alone, and --moves narrow the tokens"
+# Tolerances, relative to an output's norm:
+EXACT = 0.005  # for an exact edit in 32 bits
+LOOSE = 0.05  # for one in 16 bits, and between two ways to run one net
+# Some more than an exact edit may round a weight by:
+ROUNDING = 1e-4
+HALF_ROUNDING = 4e-3  # in 16 bits
+REMEDY = "--keep leaves a group alone, and --moves narrow the tokens"
 
 
 @dataclass
 class Verified:
+    """A model that has passed the final checks, with its measures."""
+
     parts: Parts
     content: bytes | None  # None where the weights go into a file of their own
     params: int  # quantised ones too
     bytes: int
-    latency_ms: tuple[float, float]
+    latency_ms: tuple[float, float]  # before and after
     latency_ratio: tuple[float, float, float]  # after/before: the lowest, median and highest of several rounds
 
     @property
@@ -59,13 +67,15 @@ def verify(
     lossless: bool,
     max_error: float | None = None,
 ) -> Verified:
-    """Returns the model to write with its measures, or raises. The first of the `feeds` has the data's size.
+    """Return the model to write with its measures, or raise.
 
-    A `lossless` result must give the original's values on all of them. Any other must not be far worse on the later
-    ones, unless it stays within the user's `max_error`.
+    `structure` is that of the original, and the `student` is a whole model too. The first of the `feeds` has the
+    data's size. A `lossless` result must give the original's values on all of them. Any other must not be far worse
+    on the later ones, unless it stays within the user's `max_error`.
     """
     parts = timer.exported(student.final)
-    if growth := excess(structure, student.net):
+    growth = excess(structure, student.net)
+    if growth:
         raise ModelError(f"narrowing grew the model {growth}, so nothing was written; --params limits its size")
     with timer.written(parts) as (model, size):
         check_result(model, export(structure.net))
@@ -76,9 +86,10 @@ def verify(
             _compare(structure, timer, after, feed, equal)
         if not lossless:
             check_sizes(timer, student, after, feeds, _graded_outputs(structure), max_error)
-        times = timer.latencies(after)
+        latency_ms, latency_ratio = timer.latencies(after)
+    content = model if isinstance(model, bytes) else None
     params = export(student.net).params if student.int8 else parts.params
-    return Verified(parts, model if isinstance(model, bytes) else None, params, size, *times)
+    return Verified(parts, content, params, size, latency_ms, latency_ratio)
 
 
 def _repeatable_outputs(net: Net) -> list[str]:
@@ -91,7 +102,7 @@ def _steady_outputs(structure: Structure, net: Net) -> list[str]:
     return [
         name
         for name in _repeatable_outputs(net)
-        if structure.seen.is_float(name) and not any(node.op in JUMPING for node in net.upstream([name]))
+        if structure.seen.is_float(name) and not any(node.op in DISCONTINUOUS for node in net.upstream([name]))
     ]
 
 
@@ -106,7 +117,7 @@ def _graded_outputs(structure: Structure) -> list[str]:
 def _unlearned_outputs(structure: Structure) -> list[str]:
     """The outputs that no lossy edit may change: computed from sizes, integers and strings, and from no float."""
     net = structure.net
-    learned = {name for name in structure.seen.dtype if structure.seen.is_float(name)}
+    learned = {name for name in structure.seen.dtype if structure.seen.is_float(name)}  # or computed from such
     decided: set[str] = set()  # values after a decision, whose sizes may follow it
     for node in net.nodes.values():
         if node.op in ("Shape", "Size") and node.inputs[0] not in decided:
@@ -137,9 +148,10 @@ def _check_export(structure: Structure, timer: Timer, net: Net, written: Session
 def _compare(structure: Structure, timer: Timer, after: Session, feed: Feed, equal: list[str]) -> None:
     """Where the original runs, so must the result: with the same shapes, and the same values in the outputs `equal`."""
     try:
-        old = {name: y for name, y in timer.original.run(feed).items() if any(x.size for x in tensors(y))}
+        outputs = timer.original.run(feed)
     except RunError:
         return
+    old = {name: y for name, y in outputs.items() if any(x.size for x in tensors(y))}
     if not old:
         return
     ending = f"{on_inputs(feed)}, so nothing was written"
@@ -150,11 +162,11 @@ def _compare(structure: Structure, timer: Timer, after: Session, feed: Feed, equ
     for name, y in old.items():
         if shapes(y) != shapes(new[name]) and not _has_varying_size(structure.net, name):
             raise ModelError(f"narrowing changed the shape of the output '{name}' {ending}")
-        for a, b in zip(tensors(y), tensors(new[name])):
-            if a.dtype.kind == "f" and np.isfinite(a).all() and not np.isfinite(b).all():
-                raise ModelError(f"after narrowing, the output '{name}' overflows {a.dtype} {ending}")
+        for expected, found in zip(tensors(y), tensors(new[name])):
+            if expected.dtype.kind == "f" and np.isfinite(expected).all() and not np.isfinite(found).all():
+                raise ModelError(f"after narrowing, the output '{name}' overflows {expected.dtype} {ending}")
         if name in equal and not _is_rounding(structure, timer, feed, name, y, new[name]):
-            raise ModelError(f"an edit that should be exact changed the output '{name}' {ending}; {SPARING}")
+            raise ModelError(f"an edit that should be exact changed the output '{name}' {ending}; {REMEDY}")
 
 
 def _is_rounding(structure: Structure, timer: Timer, feed: Feed, name: str, old: Any, new: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Fills in the report."""
+"""Fills in the report, a part after each step of a run."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ..arrays import Array, Feed
 from ..costs.pricing import Cost
 from ..data.calibration import Calibration
 from ..data.readers import folder
 from ..graph.core.export import export
 from ..graph.core.net import Net
+from ..graph.layers.layer import Layer
 from ..graph.layers.surroundings import Surroundings
 from ..graph.units.groups import Structure
 from ..graph.units.student import Student
@@ -36,28 +38,42 @@ from .document import Report
 from .model import GroupReport, Inputs, Size, Trial
 
 MOST_LISTED = 6  # groups in one remark
+LAYER_ERROR_SAMPLES = 64  # a layer's error is only a hint, so one batch will do
 
 
 def start(
     loaded: Loaded, structure: Structure, costs: Mapping[str, Cost], widths: Widths, moves: Moves, options: Options
 ) -> Report:
-    """All that is known before any lossy step."""
-    full = costs["macs"].full
-    shares = {name: cost.prices(full) * full / max(cost.whole, 1) for name, cost in costs.items()}
-    rows = [
-        GroupReport(
-            group.name, group.kind, [layer.name for layer in group.rows], [layer.name for layer in group.columns],
-            group.residual, group.width, group.width - int(widths.needed[at]), int(live),
-            float(shares["params"][at]), float(shares["macs"][at]), widths.notes.get(group),
-        )
-        for at, (group, live) in enumerate(zip(structure.groups, widths.live))
-    ]  # fmt: skip
-    before, smallest = Size(*(round(x.whole) for x in costs.values())), Size(*(round(moves.least(x)) for x in costs))
+    """Return a report with all that is known before any lossy step."""
+    before = Size(round(costs["params"].whole), round(costs["macs"].whole))
+    smallest = Size(round(moves.least("params")), round(moves.least("macs")))
     report = blank(loaded, options, before, smallest)
-    report.groups, report.remarks = rows, structure.remarks
-    report.remarks += _shortened_cuts(structure, widths) + _kept_dead_units(rows)
+    report.groups = _group_rows(structure, costs, widths)
+    report.remarks = structure.remarks + _shortened_cuts(structure, widths) + _kept_dead_units(report.groups)
     report.possible = [note for move in moves.moves for note in move.notes]
     return report
+
+
+def _group_rows(structure: Structure, costs: Mapping[str, Cost], widths: Widths) -> list[GroupReport]:
+    """Describe each group as the lossless reduction leaves it."""
+    full = costs["macs"].full
+    shares = {name: cost.prices(full) * full / max(cost.whole, 1) for name, cost in costs.items()}
+    return [
+        GroupReport(
+            name=group.name,
+            kind=group.kind,
+            producers=[layer.name for layer in group.rows],
+            consumers=[layer.name for layer in group.columns],
+            residual=group.residual,
+            width=group.width,
+            dead=group.width - int(widths.needed[index]),
+            width_after=int(widths.live[index]),
+            params_share=float(shares["params"][index]),
+            macs_share=float(shares["macs"][index]),
+            left_alone=widths.notes.get(group),
+        )
+        for index, group in enumerate(structure.groups)
+    ]
 
 
 def _shortened_cuts(structure: Structure, widths: Widths) -> list[str]:
@@ -80,107 +96,160 @@ def _kept_dead_units(rows: list[GroupReport]) -> list[str]:
 
 
 def _listed(phrases: list[str]) -> str:
+    listed = ", ".join(phrases[:MOST_LISTED])
     rest = len(phrases) - MOST_LISTED
-    return ", ".join(phrases[:MOST_LISTED]) + (f", and so on in {rest} more groups" if rest > 0 else "")
+    return f"{listed}, and so on in {rest} more groups" if rest > 0 else listed
 
 
 def blank(loaded: Loaded, options: Options, before: Size, smallest: Size) -> Report:
+    """Return a report that holds only what was asked of which model, and its sizes."""
+    name, sha256 = identity(loaded)
     report = Report(
-        version("onnx-merge"), *identity(loaded), options.recorded(), options.seed, [], [], before, smallest
+        version=version("onnx-merge"),
+        model=name,
+        model_sha256=sha256,
+        options=options.recorded(),
+        seed=options.seed,
+        groups=[],
+        remarks=[],
+        before=before,
+        smallest=smallest,
     )
-    report.before.bytes, report.data_files = loaded.bytes, folder.files(options.data, options.labels, options.tokenizer)
+    report.before.bytes = loaded.bytes
+    report.data_files = folder.files(options.data, options.labels, options.tokenizer)
     return report
 
 
 def identity(loaded: Loaded) -> tuple[str | None, str]:
-    """The file's name, and the hash of the model with its weights."""
+    """Return the name of a model's file, if it came as one, and the SHA-256 of the model with its weights."""
     digest = hashlib.sha256()
     if isinstance(loaded.source, Path):
         for path in (loaded.source, *sorted(loaded.weight_files)):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
-    else:
-        parts = export(loaded.original)
-        digest.update(parts.model.SerializeToString(deterministic=True))
-        for tensor in parts.tensors():
-            digest.update(tensor.SerializeToString(deterministic=True))
-    return loaded.source.name if isinstance(loaded.source, Path) else None, digest.hexdigest()
+        return loaded.source.name, digest.hexdigest()
+    parts = export(loaded.original)
+    digest.update(parts.model.SerializeToString(deterministic=True))
+    for tensor in parts.tensors():
+        digest.update(tensor.SerializeToString(deterministic=True))
+    return None, digest.hexdigest()
 
 
 def inputs(data: Calibration, real: Samples | None) -> Inputs:
-    synthetic = sum(map(len, (data.fitting, data.validation, data.test, *data.families))) - data.real
-    source = "mixed" if data.real and synthetic else "real" if data.real else "synthetic"
-    found = Inputs(source, data.real, synthetic, len(data.test or data.families[0]), len(data.test), data.guesses, None)
+    """Describe the samples of a run, of which the `real` ones are the user's as they were read."""
+    total = sum(len(samples) for samples in (data.fitting, data.validation, data.test, *data.families))
+    synthetic = total - data.real
+    if not data.real:
+        source = "synthetic"
+    elif synthetic:
+        source = "mixed"
+    else:
+        source = "real"
+    described = Inputs(
+        source=source,
+        real=data.real,
+        synthetic=synthetic,
+        held_out=len(data.test or data.families[0]),
+        real_held_out=len(data.test),
+        guesses=data.guesses,
+        sha256=None,
+    )
     if real:
-        found.sha256, found.found, found.skipped, found.used = real.digest, real.found, real.skipped, real.used
-    return found
+        return replace(described, sha256=real.digest, found=real.found, skipped=real.skipped, used=real.used)
+    return described
 
 
 def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration, real: Samples | None) -> None:
-    report.inputs, report.score = inputs(data, real), verdict.score
-    report.error, report.output_errors = (
-        verdict.distance.error,
-        {n.replace(MARK, ""): x for n, x in verdict.distance.errors.items()},
-    )
-    if not report.lossless:
-        report.task, report.variety = task.name, verdict.variety
-        report.objection = verdict.objection.reason if verdict.objection else None
-        if verdict.real:
-            report.agreement = verdict.distance.agreement
-            report.estimated_drop = gate.estimated_drop(task, verdict.distance)[0]
-            if verdict.weakest:
-                report.weakest = replace(verdict.weakest, part=verdict.weakest.part.replace(MARK, ""))
+    """Add a verdict and the samples that it was reached on. `report.lossless` must be set already."""
+    report.inputs = inputs(data, real)
+    report.score = verdict.score
+    report.error = verdict.distance.error
+    report.output_errors = {name.replace(MARK, ""): error for name, error in verdict.distance.errors.items()}
+    if report.lossless:
+        return
+    report.task = task.name
+    report.variety = verdict.variety
+    report.objection = verdict.objection.reason if verdict.objection else None
+    if verdict.real:
+        report.agreement = verdict.distance.agreement
+        report.estimated_drop, _ = gate.estimated_drop(task, verdict.distance)
+        if verdict.weakest:
+            report.weakest = replace(verdict.weakest, part=verdict.weakest.part.replace(MARK, ""))
 
 
 def add_figures(report: Report, judge: Judge, net: Net, real: Samples | None) -> None:
-    """After `add_verdict`, with the verdict's judge. It runs the net once more, if the verdict is on real samples."""
+    """Add the task's own figures, if the verdict was on real samples. That runs the net once more.
+
+    Call it after `add_verdict`, with the verdict's judge.
+    """
     if real and report.inputs and report.inputs.real_held_out and not report.lossless:
         report.figures = figures.measure(judge, net, real)
 
 
 def add_result(report: Report, structure: Structure, result: Student, verified: Verified) -> None:
+    """Add what became of each group, the other moves that were made, and the measures of the written model."""
     foreseen = _kept_dead_units(report.groups)  # a budget may have cut further
     for row, group in zip(report.groups, structure.groups):
-        gone = result.removed.issuperset(layer.key for layer in group.rows)
-        row.kept = [] if gone else np.flatnonzero(result.alive[group.units]).tolist()
+        is_removed = result.removed.issuperset(layer.key for layer in group.rows)
+        row.kept = [] if is_removed else np.flatnonzero(result.alive[group.units]).tolist()
         row.width_after = len(row.kept)
         if result.clusters and group in result.clusters:
             row.clusters = [np.flatnonzero(result.clusters[group] == leader).tolist() for leader in row.kept]
     report.remarks = [remark for remark in report.remarks if remark not in foreseen] + _kept_dead_units(report.groups)
     report.moves += result.actions
-    report.after = Size(verified.params, round(result.macs), verified.bytes, verified.latency_ms[1])
-    report.before.latency_ms, report.latency_ratio = verified.latency_ms[0], list(verified.latency_ratio)
+    before_ms, after_ms = verified.latency_ms
+    report.before.latency_ms = before_ms
+    report.after = Size(verified.params, round(result.macs), verified.bytes, after_ms)
+    report.latency_ratio = list(verified.latency_ratio)
 
 
 def add_search(report: Report, planner: Planner, result: Student) -> None:
-    report.rebuild, latency = planner.rebuild, report.before.latency_ms or 0.0
+    """Add the models that a search built, and the options that rebuild its result. Call it after `add_result`."""
+    before_ms = report.before.latency_ms or 0.0
+    report.rebuild = planner.rebuild
     report.trials = [
-        Trial(x.macs, latency / x.speedup, x.drop, x.error, x.net() is result.final) for x in planner.trials
+        Trial(trial.macs, before_ms / trial.speedup, trial.drop, trial.error, chosen=trial.net() is result.final)
+        for trial in planner.trials
     ]
 
 
 def add_layer_errors(report: Report, structure: Structure, runner: Runner, samples: Samples, result: Student) -> None:
-    """For each narrowed group, the relative error at the layer that reads it last, on one batch.
+    """Add for each narrowed group the relative error at the layer that reads it last, on one batch.
 
     It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
     """
-    pairs, around = zip(report.groups, structure.groups), Surroundings(structure)
-    last = {row.name: list(group.columns)[-1] for row, group in pairs if 0 < row.width_after < row.width - row.dead}
-    last = {name: x for name, x in last.items() if result.changed.isdisjoint((x.output, around.sum_of(x)))}
-    layers = sorted(set(last.values()), key=lambda layer: layer.key)
-    names = [name for layer in layers for name in (layer.output, around.sum_of(layer))]
-    batches = runner.batches(samples, min(64, runner.backward_size))[:1]
-    (old,), (new,) = (
-        LayerwiseRunner(runner.engine, net, batches, [], optimise=False).fetch(names)
-        for net in (structure.net, result.net)
-    )
+    surroundings = Surroundings(structure)
+    last_readers = {}  # by the group's name
+    for row, group in zip(report.groups, structure.groups):
+        if 0 < row.width_after < row.width - row.dead:
+            layer = list(group.columns)[-1]
+            if result.changed.isdisjoint((layer.output, surroundings.sum_of(layer))):
+                last_readers[row.name] = layer
+
+    layers = sorted(set(last_readers.values()), key=lambda layer: layer.key)
+    names = [name for layer in layers for name in (layer.output, surroundings.sum_of(layer))]
+    batches = runner.batches(samples, min(LAYER_ERROR_SAMPLES, runner.backward_size))[:1]
+    (old,) = LayerwiseRunner(runner.engine, structure.net, batches, [], optimise=False).fetch(names)
+    (new,) = LayerwiseRunner(runner.engine, result.net, batches, [], optimise=False).fetch(names)
+
     errors = {}
     for layer in layers:
-        real = np.flatnonzero(token_weights(layer, old[layer.output], old))
-        sums = (values[around.sum_of(layer)].reshape(values[layer.output].shape) for values in (old, new))
-        y, estimate = (windows.rows(total, layer.kernel.out_axis, real) for total in sums)
-        y = y[:, structure.masks(layer, result.alive)[0]].astype(float)
-        spread = np.linalg.norm(y - y.mean(0)) or np.linalg.norm(y)
-        errors[layer] = float(np.linalg.norm(y - estimate) / spread) if 0 < spread < np.inf else None
+        kept_units, _ = structure.masks(layer, result.alive)
+        errors[layer] = _layer_error(layer, surroundings.sum_of(layer), old, new, kept_units)
     for row in report.groups:
-        row.error = errors[last[row.name]] if row.name in last else None
+        row.error = errors[last_readers[row.name]] if row.name in last_readers else None
+
+
+def _layer_error(layer: Layer, name: str, old: Feed, new: Feed, kept_units: Array) -> float | None:
+    """Return the error of a layer's output, or of the residual sum after it, as a share of the original's spread.
+
+    `name` is that value, and `old` and `new` hold it for the original and the result. Padding does not count.
+    """
+    unpadded = np.flatnonzero(token_weights(layer, old[layer.output], old))
+
+    def rows(values: Feed) -> Array:
+        return windows.rows(values[name].reshape(values[layer.output].shape), layer.kernel.out_axis, unpadded)
+
+    y = rows(old)[:, kept_units].astype(float)
+    spread = np.linalg.norm(y - y.mean(0)) or np.linalg.norm(y)
+    return float(np.linalg.norm(y - rows(new)) / spread) if 0 < spread < np.inf else None

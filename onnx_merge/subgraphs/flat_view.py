@@ -16,7 +16,7 @@ from ..graph.core.net import Net
 from ..graph.units.student import Student
 from ..runtime.runner import Runner
 from .fold import check_copies, fold
-from .joining import Joiner
+from .joining import FlatSampleMapping
 from .routes import Routes, is_switch
 from .structure import FlatStructure
 from .view import ModelView
@@ -57,7 +57,7 @@ class FlatView(ModelView):
         self.spared_moves = {"blocks", "tokens"}  # either could cross the border of a scope
 
         self.sometimes_empty = structure.sometimes_empty
-        empty_outputs = {self._flat.real[name] for name in self.sometimes_empty}
+        empty_outputs = {self._flat.model_names[name] for name in self.sometimes_empty}
         self.judged_outputs = [name for name in self.model.net.outputs if name not in empty_outputs]
         self.one_run_is_typical = False  # it shows one route
 
@@ -98,8 +98,8 @@ class FlatView(ModelView):
     def runs(self, node_keys: Sequence[int]) -> Array:
         return self._flat_structure.runs(node_keys)
 
-    def sample_mapping(self) -> Joiner:
-        return Joiner(self._routes, self._flat.input)
+    def sample_mapping(self) -> FlatSampleMapping:
+        return FlatSampleMapping(self._routes, self._flat.input)
 
     def model_runner(self, runner: Runner) -> Runner:
         """Samples go one at a time, since a whole batch takes the same branch."""

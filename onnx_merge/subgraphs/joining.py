@@ -1,6 +1,6 @@
-"""Turns a model's samples into those of its flat net, which takes one for each route, and back."""
+"""Turns a model's samples into those of its flat net, which takes one for each route side by side, and back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -11,73 +11,105 @@ from ..runtime.samples import Block, Samples
 from .routes import Routes, is_switch
 from .view import SampleMapping
 
-FEW = 8
+LEAST_VALIDATION_PER_ROUTE = 8  # a route with fewer takes some of the fitting samples
 
 
-class Joiner(SampleMapping):
-    def __init__(self, routes: Routes, rename: Callable[[str, int], str]) -> None:
-        """`rename` gives the flat name of an input on a route."""
-        self._routes, self._rename, self._numbers = routes, rename, range(len(routes.found))
+class FlatSampleMapping(SampleMapping):
+    """Joins a sample of each route into one of the flat net, and parts those again. See `SampleMapping`."""
+
+    def __init__(self, routes: Routes, flat_name: Callable[[str, int], str]) -> None:
+        """`flat_name` gives the flat name of an input on a route."""
+        self._routes = routes
+        self._flat_name = flat_name
+        self._numbers = range(len(routes.found))
 
     def adapt(self, data: Calibration) -> None:
-        """Join each share of the real samples on its own, so that no held-out one is fitted on."""
+        """Each split of the real samples is joined on its own, so that no held-out one is fitted on."""
         self._real = replace(data)
         data.validation = self._joined(data.validation, spare=data.fitting)
-        data.fitting, data.test = self._joined(data.fitting), self._joined(data.test)
-        self._known = {*data.fitting.items, *data.validation.items}
+        data.fitting = self._joined(data.fitting)
+        data.test = self._joined(data.test)
+        self._adapted = {*data.fitting.items, *data.validation.items}
 
     def model_samples(self, data: Calibration) -> Calibration:
-        """The model's samples, for the flat net's `data`: the real ones as they were, and those made since."""
-        made = [Samples(x for x in part.items if x not in self._known) for part in (data.fitting, data.validation)]
-        fitting, validation, *families = (self._parted(samples, self._numbers) for samples in (*made, *data.families))
-        real = replace(self._real, families=families, guesses=data.guesses)
-        return replace(real, fitting=real.fitting + fitting, validation=real.validation + validation)
+        return replace(
+            self._real,
+            fitting=self._real.fitting + self._made_since(data.fitting),
+            validation=self._real.validation + self._made_since(data.validation),
+            families=[self._parted(family, self._numbers) for family in data.families],
+            guesses=data.guesses,
+        )
 
     def borrowed(self, data: Calibration) -> list[Samples]:
-        """For each route that no held-out real sample takes, those samples changed to take it."""
-        missing = [at for at in self._numbers if self._numbers[1:] and not self._routes.taking(at, self._real.test)]
-        return [self._parted(data.test, [at]) for at in missing if data.test]
+        if len(self._numbers) == 1 or not data.test:
+            return []
+        missing = [number for number in self._numbers if not self._routes.taking(number, self._real.test)]
+        return [self._parted(data.test, [number]) for number in missing]
+
+    def _made_since(self, samples: Samples) -> Samples:
+        """Return the model's samples for those of the flat net that were added after `adapt`."""
+        return self._parted(Samples(item for item in samples.items if item not in self._adapted), self._numbers)
 
     def _joined(self, samples: Samples, spare: Samples | None = None) -> Samples:
-        """A route with fewer samples repeats them.
+        """Return samples of the flat net for some of the model. A route with fewer samples than another repeats them.
 
-        The loss leaves out what does not vary, so a rare route takes some of the `spare` ones, or borrows the others'.
+        The loss leaves out what does not vary, so a rare route takes some of the `spare` ones. One that is still left
+        with a single sample or none borrows those of the others.
         """
-        if not (self._numbers[1:] and samples):
+        if len(self._numbers) == 1 or not samples:
             return samples
-        own, blocks = [self._routes.taking(number, samples) for number in self._numbers], []
-        for number in (number for number in self._numbers if spare and len(own[number]) < FEW):
-            own[number] += self._routes.taking(number, spare or samples)[: FEW - len(own[number])]
-        own = [found if len(found) > 1 else found[:0] for found in own]
-        for at in range(max(len(found or samples) for found in own)):
-            reads, shapes = [], dict[str, tuple[int, ...]]()
-            for number, (route, found) in enumerate(zip(self._routes.found, own)):
-                one = found[[at % len(found)]] if found else samples[[at % len(samples)]]
-                reads.append(one.feed if found else partial(_like, one, route.example))
-                sizes = one.items[0][0].shapes if found else {name: x.shape for name, x in route.example.items()}
-                shapes |= {self._rename(name, number): shape for name, shape in sizes.items()}
-            blocks.append(Block(1, shapes, partial(self._side_by_side, reads)))
-        return Samples.of(blocks)
+        by_route = []
+        for number in self._numbers:
+            own = self._routes.taking(number, samples)
+            lacking = LEAST_VALIDATION_PER_ROUTE - len(own)
+            if spare and lacking > 0:
+                own += self._routes.taking(number, spare)[:lacking]
+            by_route.append(own if len(own) > 1 else Samples([]))
+        count = max(len(own or samples) for own in by_route)
+        return Samples.of(self._joined_block(by_route, samples, index) for index in range(count))
 
-    def _side_by_side(self, reads: list[Callable[[], Feed]], rows: Array) -> Feed:
-        feeds = enumerate(read() for read in reads)
-        return {self._rename(name, at): x[None].repeat(len(rows), 0) for at, feed in feeds for name, x in feed.items()}
+    def _joined_block(self, by_route: list[Samples], borrowable: Samples, index: int) -> Block:
+        """Return one sample of the flat net, made of the sample at this `index` on each route."""
+        reads: list[Callable[[], Feed]] = []
+        shapes = {}
+        for number, (route, own) in enumerate(zip(self._routes.found, by_route)):
+            if own:
+                sample = own[[index % len(own)]]
+                reads.append(sample.feed)
+                block, _ = sample.items[0]
+                route_shapes = block.shapes
+            else:
+                sample = borrowable[[index % len(borrowable)]]
+                reads.append(partial(_changed_like, sample, route.example))
+                route_shapes = {name: x.shape for name, x in route.example.items()}
+            for name, shape in route_shapes.items():
+                shapes[self._flat_name(name, number)] = shape
+        return Block(1, shapes, partial(self._read_side_by_side, reads))
 
-    def _parted(self, samples: Samples, numbers: Iterable[int]) -> Samples:
-        @cache
-        def part(block: Block, number: int) -> Block:
-            names = {name: self._rename(name, number) for name in self._routes.found[number].example}
+    def _read_side_by_side(self, reads: list[Callable[[], Feed]], rows: Array) -> Feed:
+        feed = {}
+        for number, read in enumerate(reads):
+            for name, x in read().items():
+                feed[self._flat_name(name, number)] = x[None].repeat(len(rows), 0)
+        return feed
 
-            def read(rows: Array) -> Feed:
-                feed = block.read(rows)
-                return {name: feed[flat] for name, flat in names.items()}
+    def _parted(self, samples: Samples, numbers: Sequence[int]) -> Samples:
+        """Return a sample of the model for each sample of the flat net and each of some routes."""
+        route_block = cache(self._route_block)  # so that the samples of one block stay in one
+        return Samples((route_block(block, number), row) for block, row in samples.items for number in numbers)
 
-            return Block(block.count, {name: block.shapes[flat] for name, flat in names.items()}, read)
+    def _route_block(self, block: Block, number: int) -> Block:
+        """Return one route's inputs of a block, under the model's names."""
+        flat_names = {name: self._flat_name(name, number) for name in self._routes.found[number].example}
 
-        return Samples((part(block, number), row) for block, row in samples.items for number in numbers)
+        def read(rows: Array) -> Feed:
+            feed = block.read(rows)
+            return {name: feed[flat_name] for name, flat_name in flat_names.items()}
+
+        return Block(block.count, {name: block.shapes[flat_name] for name, flat_name in flat_names.items()}, read)
 
 
-def _like(sample: Samples, example: Feed) -> Feed:
-    """A sample at the sizes of the example, and with its switches."""
+def _changed_like(sample: Samples, example: Feed) -> Feed:
+    """Return the feed of a sample at the sizes of a route's example, and with its switches."""
     feed = sample.feed()
     return {name: x if is_switch(x) else resized(feed[name], x.shape) for name, x in example.items()}

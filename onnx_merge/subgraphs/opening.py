@@ -20,7 +20,7 @@ from .flatten import Flat
 from .fold import check_copies, fold_anew
 from .routes import Routes
 from .structure import FlatStructure
-from .tree import Tree, opens
+from .tree import ScopeTree, opens
 from .view import ModelView
 
 
@@ -52,7 +52,7 @@ def make_view(
 
     announce("Following the branches")
     try:
-        tree = Tree(net)
+        tree = ScopeTree(net)
         routes = Routes(tree, plain.engine, plain.inputs, plain.model_example, plain.real)
         flat = Flat(tree, [route.counts for route in routes.found])
         inputs, feed = _side_by_side(flat, routes, plain.inputs)

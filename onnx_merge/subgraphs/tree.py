@@ -14,73 +14,111 @@ from ..graph.core.names import Namer, renamed
 from ..graph.core.net import Net, Node, defined, draws, subgraphs
 from ..graph.ops.macs import holds_layers
 
-COUNTS = "onnx_merge_counts"
+COUNTS = "onnx_merge_counts"  # the output that tells how often each scope ran
 _LEAST_OPSET = {"If": 9, "Loop": 11, "Scan": 11}
+_LEAST_IR_VERSION = 4  # before it, every initializer had to be an input too
 
 
 @dataclass(eq=False)
 class Scope:
-    index: int
+    """One graph of a model: the top-level one, a branch of an If, or the body of a Loop or Scan."""
+
+    index: int  # in `ScopeTree.scopes`
     graph: onnx.GraphProto
-    label: str = ""
+    label: str = ""  # for messages; the top-level graph has none
     inner: dict[int, list[Scope]] = field(default_factory=dict)  # by the position of the node that holds them
+
+    @property
+    def is_top(self) -> bool:
+        """Whether this is the model's top-level graph."""
+        return self.index == 0
 
 
 def opens(net: Net, node: onnx.NodeProto) -> bool:
-    known = node.op_type in _LEAST_OPSET and not node.domain and net.opset >= _LEAST_OPSET[node.op_type]
-    plain = net.shell.ir_version >= 4 and not any(graph.sparse_initializer for graph in subgraphs(node))
-    return known and plain and holds_layers(node)
+    """Whether a node's subgraphs become scopes: they hold a layer, and are of a form that can be flattened."""
+    if node.domain or node.op_type not in _LEAST_OPSET:
+        return False
+    if net.opset < _LEAST_OPSET[node.op_type] or net.shell.ir_version < _LEAST_IR_VERSION:
+        return False
+    return not any(graph.sparse_initializer for graph in subgraphs(node)) and holds_layers(node)
 
 
-class Tree:
-    """No two values have the same name here, whatever their scopes."""
+class ScopeTree:
+    """A model cut into its scopes. No two values have the same name here, whatever their scopes.
+
+    Attributes:
+        net: The model.
+        shell: The model without its nodes and weights.
+        weights: The initializers of all scopes. The scopes' graphs keep only their names.
+        constant: The values that are the same in every run of their scope.
+        scopes: The top-level graph first, and each scope ahead of those inside it.
+    """
 
     def __init__(self, net: Net) -> None:
         parts = export(net)
-        self.net, self.shell, self.weights = net, parts.model, parts.weights
-        fresh = Namer([*defined(self.shell.graph), *self.weights])
-        top = onnx.GraphProto(node=[renamed(node, {}, fresh) for node in self.shell.graph.node])
-        self.shell.graph.ClearField("node")
-        for name in ("input", "output", "value_info"):
-            getattr(top, name).extend(getattr(self.shell.graph, name))
-        self.constant = {*self.weights, *net.sparse, ""}  # the values that are the same in every run of their scope
+        self.net = net
+        self.shell = parts.model
+        self.weights = parts.weights
+        self.constant = {*self.weights, *net.sparse, ""}
         self.scopes: list[Scope] = []
-        self._add(top, "")
 
-    def _add(self, graph: onnx.GraphProto, label: str) -> Scope:
-        self.scopes.append(scope := Scope(len(self.scopes), graph, label))
+        namer = Namer([*defined(self.shell.graph), *self.weights])
+        top = onnx.GraphProto(node=[renamed(node, {}, namer) for node in self.shell.graph.node])
+        self.shell.graph.ClearField("node")
+        top.input.extend(self.shell.graph.input)
+        top.output.extend(self.shell.graph.output)
+        top.value_info.extend(self.shell.graph.value_info)
+        self.top = self._add_scope(top, "")
+
+    def _add_scope(self, graph: onnx.GraphProto, label: str) -> Scope:
+        scope = Scope(len(self.scopes), graph, label)
+        self.scopes.append(scope)
         for tensor in graph.initializer:
             self.weights[tensor.name] = Lazy.of(numpy_helper.to_array(tensor))
             self.constant.add(tensor.name)
             tensor.CopyFrom(TensorProto(name=tensor.name))
-        for at, node in enumerate(graph.node):
+        for position, node in enumerate(graph.node):
             if opens(self.net, node):
-                held = (a for a in node.attribute if a.HasField("g"))
-                scope.inner[at] = [self._add(a.g, f"the {a.name} of {Node(0, node)}") for a in held]
+                scope.inner[position] = [
+                    self._add_scope(attribute.g, f"the {attribute.name} of {Node(0, node)}")
+                    for attribute in node.attribute
+                    if attribute.HasField("g")
+                ]
             elif self.constant.issuperset(node.input) and not draws(node) and not any(subgraphs(node)):
                 self.constant.update(node.output)
         return scope
 
-    def counting(self) -> Net:
-        """The model with one more output, `COUNTS`: how often each scope ran."""
-        top, shell = copy.deepcopy(self.scopes[0].graph), copy.deepcopy(self.shell)
-        total = self._count(self.scopes[0], top)
+    def counting_net(self) -> Net:
+        """Return the model with one more output, `COUNTS`: for each scope, how often it ran."""
+        top = copy.deepcopy(self.top.graph)
+        total = self._add_counting(self.top, top)
+        shell = copy.deepcopy(self.shell)
         shell.graph.output.append(helper.make_empty_tensor_value_info(COUNTS))
         return Net(shell, [*top.node, helper.make_node("Identity", [total], [COUNTS])], self.weights)
 
-    def _count(self, scope: Scope, graph: onnx.GraphProto) -> str:
-        b = Builder(self.net.opset, f"{COUNTS}{scope.index}")
+    def _add_counting(self, scope: Scope, graph: onnx.GraphProto) -> str:
+        """Make a copy of a scope's graph compute `[scopes]`, how often each runs in one run of it. Returns the name.
+
+        That is a one-hot vector for the scope itself, plus what its inner scopes give through one more output each.
+        """
+        builder = Builder(self.net.opset, f"{COUNTS}{scope.index}")
         graph.ClearField("initializer")  # they are read from the top level
-        terms = [b.constant(np.eye(1, len(self.scopes), scope.index, np.float32)[0])]
-        for at, scopes in scope.inner.items():
-            node, name = graph.node[at], f"{COUNTS}{scope.index}/of{at}"
-            for inner, held in zip(scopes, subgraphs(node)):
-                total = self._count(inner, held)
-                held.output.append(helper.make_tensor_value_info(total, TensorProto.FLOAT, [len(self.scopes)]))
-            node.output.append(name)
-            for attribute in (a for a in node.attribute if a.name.startswith("scan_output_")):
-                attribute.ints.append(0)
-            terms.append(name if node.op_type == "If" else b.ReduceSum(name, axes=[0], keepdims=0))
-        total = b.Sum(*terms)
-        graph.node.extend(b.constant_nodes() + b.nodes)
+        scope_count = len(self.scopes)
+        terms = [builder.constant(np.eye(1, scope_count, scope.index, np.float32)[0])]
+        for position, inner_scopes in scope.inner.items():
+            node = graph.node[position]
+            for inner, inner_graph in zip(inner_scopes, subgraphs(node)):
+                inner_total = self._add_counting(inner, inner_graph)
+                inner_graph.output.append(helper.make_tensor_value_info(inner_total, TensorProto.FLOAT, [scope_count]))
+            output = f"{COUNTS}{scope.index}/of{position}"
+            node.output.append(output)
+            for attribute in node.attribute:
+                if attribute.name.startswith("scan_output_"):  # these list an axis and a direction for each output
+                    attribute.ints.append(0)
+            if node.op_type == "If":
+                terms.append(output)
+            else:  # a loop stacks a row for each iteration
+                terms.append(builder.ReduceSum(output, axes=[0], keepdims=0))
+        total = builder.Sum(*terms)
+        graph.node.extend(builder.constant_nodes() + builder.nodes)
         return total

@@ -7,11 +7,16 @@ from helpers import assert_equivalent, build, change, normal, plant, relative_er
 from onnx import helper, numpy_helper
 from quantising import always_faster
 
-from onnx_merge import GateError, compare, compress, inspect
+from onnx_merge import GateError, ModelError, TargetError, compare, compress, inspect, pipeline
 from onnx_merge.graph.core.export import embedded_tensors
 from onnx_merge.graph.core.net import nested, subgraphs
+from onnx_merge.io.load import load
+from onnx_merge.options import Options
 from onnx_merge.recovery.loss import Loss
+from onnx_merge.runtime.engine import Engine
 from onnx_merge.settings import Effort
+from onnx_merge.subgraphs import flat_view, make_view, opening
+from onnx_merge.tracing import analyse
 
 QUICK = {"threads": 1, "effort": "quick"}
 LOSSY = QUICK | {"max_error": np.inf}
@@ -142,7 +147,8 @@ def test_unreached_branch_gets_lossless_edits_only():
 
 def test_unreached_branch_follows_the_weights_that_it_shares_and_is_judged():
     body = "z = Mul(x, ten) " + branches("c", block("a"), block("b", "z", "a"))
-    model, data = model_of(XY.format("bool c"), body, "a", 32, ten=10.0), feeds("c", [True], 16)
+    model = model_of(XY.format("bool c"), body, "a", 32, ten=10.0)
+    data = feeds("c", [True], 16)
     assert widths(compress(model, data=data, retention=0.5, **LOSSY).model) == [16, 16]
     model = model_of(XY.format("bool c"), body.replace("Relu(bh)", "Sin(bh)"), "a", 32, ten=10.0)
     with pytest.raises(GateError, match="no held-out sample runs"):
@@ -154,30 +160,40 @@ def test_output_that_one_branch_leaves_empty():
     second = f"gb () => (float[N,5] b, float[?,5] none) {{ {block('b', weights='a')} none = Identity(empty) }}"
     body = f"y, cache = If(c)<then_branch = {first}, else_branch = {second}>"
     signature = "(float[N,5] x, bool c) => (float[N,5] y, float[?,5] cache)"
-    model, data = model_of(signature, body, "a", 32, empty=normal(0, 5)), feeds("c", [False, False, True])
+    model = model_of(signature, body, "a", 32, empty=normal(0, 5))
+    data = feeds("c", [False, False, True])
     result = compress(model, data=data, retention=0.5, **LOSSY)
     assert widths(result.model) == [5, 16, 16]
     assert list(compare(model, result.model, data=data, threads=1).output_errors) == ["y"]
 
 
 def test_rare_branch_counts_in_the_loss():
-    model, data = two_ways(32), feeds("c", [True] * 11 + [False], 36)
+    model = two_ways(32)
+    data = feeds("c", [True] * 11 + [False], 36)
     result = compress(model, data=data, params=0.6, **LOSSY)
     assert max(relative_error(model, result.model, feed) for feed in feeds("c")[:2]) < 0.4
 
 
 def test_verdict_is_on_the_folded_model():
-    model, data = two_ways(32), feeds("c", count=32)
+    model = two_ways(32)
+    data = feeds("c", count=32)
     result = compress(model, data=data, params=0.6, **LOSSY)
-    old, new = (np.array([run(side, feed)[0] for feed in data]) for side in (model, result.model))
+    old = np.array([run(model, feed)[0] for feed in data])
+    new = np.array([run(result.model, feed)[0] for feed in data])
     error = np.linalg.norm(old - new) / np.linalg.norm(old - old.mean(0))
     assert error < 0.3
     assert result.report.output_errors["y"] == pytest.approx(error, rel=0.5)
 
 
 def test_training_follows_the_task_that_the_user_names(monkeypatch):
-    tasks, start = [], Loss.of
-    monkeypatch.setattr(Loss, "of", lambda task, *rest: tasks.append(task.name) or start(task, *rest))
+    tasks = []
+    loss_of = Loss.of
+
+    def spy(task, *rest):
+        tasks.append(task.name)
+        return loss_of(task, *rest)
+
+    monkeypatch.setattr(Loss, "of", spy)
     body = branches("c", block("a"), block("b"), out="z") + " y = Softmax(z)"
     model = model_of(XY.format("bool c"), body, "ab")
     for task in (None, "regression"):
@@ -256,6 +272,64 @@ def test_weights_that_differ_by_iteration_are_no_layers():
 def test_untouched_model_is_written_as_it_came():
     model = two_ways()
     assert compress(model, keep="*", **QUICK).model == model
+
+
+def test_the_view_tells_how_often_each_node_runs():
+    data = feeds("c", [True, True, True, False])
+    plain = analyse(load(two_ways()).net, Engine(), Options(data=data)).view
+    assert plain.runs(list(plain.structure.net.nodes)).tolist() == [1]
+    view = make_view(plain)
+    assert view.runs(list(view.structure.layers)).tolist() == [0.75, 0.75, 0.25, 0.25]
+    assert view.runs(list(view.structure.net.nodes)).min() >= 0
+
+
+@pytest.fixture
+def reductions(monkeypatch):
+    """The number of layers in view, each time that a run gets as far as its lossless reduction."""
+    counts = []
+    reduce = pipeline.reduce
+
+    def spy(model, options):
+        counts.append(len(model.structure.layers))
+        return reduce(model, options)
+
+    monkeypatch.setattr(pipeline, "reduce", spy)
+    return counts
+
+
+def failing(*_):
+    raise ModelError("it broke")
+
+
+def ahead_of_branches():
+    body = f"{block('u')} {branches('c', block('a', 'u'), block('b', 'u'))}"
+    return model_of(XY.format("bool c"), body, "uab")
+
+
+def test_a_flat_net_that_does_not_fold_is_found_before_the_run(monkeypatch, reductions):
+    monkeypatch.setattr(opening, "fold_anew", failing)
+    report = assert_narrows(ahead_of_branches(), feeds("c"), [6, 6, 8, 8, 8, 8]).report
+    assert "layers inside subgraphs stay whole: it broke" in report.remarks
+    assert reductions == [2]
+
+
+def test_edits_that_do_not_fold_fall_back_to_the_top_level(monkeypatch, reductions):
+    monkeypatch.setattr(flat_view, "check_copies", failing)
+    report = assert_narrows(ahead_of_branches(), feeds("c"), [6, 6, 8, 8, 8, 8]).report
+    assert "layers inside subgraphs stay whole: it broke" in report.remarks
+    assert reductions == [8, 2]
+
+
+def test_a_missed_target_does_not_fall_back(reductions):
+    with pytest.raises(TargetError, match="out of reach"):
+        compress(ahead_of_branches(), data=feeds("c"), params=0.001, **LOSSY)
+    assert reductions == [8]
+
+
+def test_a_missed_target_says_why_subgraphs_stayed_whole(monkeypatch):
+    monkeypatch.setattr(opening, "fold_anew", failing)
+    with pytest.raises(TargetError, match=r"out of reach.*stay whole: it broke"):
+        compress(ahead_of_branches(), data=feeds("c"), params=0.5, **LOSSY)
 
 
 def with_functions():
