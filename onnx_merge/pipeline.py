@@ -22,7 +22,6 @@ from .passes import quantize
 from .passes.quantize.prepare import LEAST_OPSET
 from .planning import advice, targets
 from .planning.builder import StudentBuilder
-from .planning.moves import sparing
 from .planning.planner import Planner
 from .planning.reduction import Reduction, reduce, without_dead_units
 from .progress import announce
@@ -122,7 +121,7 @@ def _compress(loaded: Loaded, model: TracedModel, options: Options) -> Outcome:
     with model.view.may_fall_back():
         reduction = reduce(model, options)
         report = _start_report(loaded, model, reduction, options)
-        lossy = targets.is_lossy(model.view, reduction.widths, reduction.moves, options)
+        lossy = targets.is_lossy(model, reduction, options)
         scored = options.labels is not None or options.max_drop
         workspace = _prepare(loaded, model, options, bool(lossy or options.sparsity or options.quantize or scored))
         reduced = without_dead_units(model, reduction)
@@ -165,21 +164,12 @@ def _plan(workspace: Workspace, reduction: Reduction, reduced: Student, lossy: b
         return Attempts(planner.attempts(), builder.remarks + refusals, planner)
     if options.quantize:
         builder = _builder(workspace, reduction, options)
-        return Attempts([builder.finished(reduced)], builder.remarks)
+        return Attempts([builder.emit(reduced)], builder.remarks)
     return Attempts([[reduced]], [])
 
 
 def _builder(workspace: Workspace, reduction: Reduction, options: Options) -> StudentBuilder:
-    model = workspace.model
-    return StudentBuilder(
-        model.view,
-        model.runner,
-        reduction.start,
-        reduction.moves,
-        workspace.data,
-        workspace.evaluator,
-        sparing(model.view, options),
-    )
+    return StudentBuilder(workspace.model, reduction, workspace.data, workspace.evaluator, options)
 
 
 def _planner(workspace: Workspace, builder: StudentBuilder, reduction: Reduction, options: Options) -> Planner:
@@ -228,7 +218,7 @@ def _try_milder_target(workspace: Workspace, options: Options) -> float:
     options = replace(options, effort="quick")
     reduction = reduce(model, options)
     try:
-        lossy = targets.is_lossy(model.view, reduction.widths, reduction.moves, options)
+        lossy = targets.is_lossy(model, reduction, options)
     except TargetError:  # so mild that it narrows nothing
         return math.inf
     if not (lossy or options.sparsity or options.quantize):
@@ -237,7 +227,7 @@ def _try_milder_target(workspace: Workspace, options: Options) -> float:
     if lossy:
         candidates = next(_planner(workspace, builder, reduction, options).attempts())
     else:
-        candidates = builder.finished(without_dead_units(model, reduction))
+        candidates = builder.emit(without_dead_units(model, reduction))
     _, verdict = workspace.evaluator.choose(candidates)
     return verdict.refusal.excess if verdict.refusal else 0.0
 

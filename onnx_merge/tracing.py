@@ -12,7 +12,8 @@ import numpy as np
 
 from .arrays import Feed
 from .costs import counts
-from .costs.pricing import Cost
+from .costs.latency import Latency
+from .costs.terms import Cost
 from .data.readers import positions
 from .data.readers.read import read
 from .data.synthetic import shapes
@@ -57,6 +58,7 @@ class TracedModel:
     runner: Runner
     parts: list[Part]
     costs: dict[str, Cost]  # "params" and "macs"
+    latency: Latency
     rewrites: list[Action]  # exact ones, made ahead of the trace
     top_level: JudgedNet  # the model's own graph, whatever the view
 
@@ -139,7 +141,7 @@ def trace(canonical: CanonicalModel) -> TracedModel:
     parts, costs, runner = _trace_working_net(view)
     costs["macs"].whole = canonical.loaded_macs  # budgets are shares of the model as it came
     top_level = JudgedNet(view.model.net, runner, parts, find_second_stage(view.model, parts))
-    return TracedModel(view, runner, parts, costs, canonical.rewrites, top_level)
+    return TracedModel(view, runner, parts, costs, Latency(view.structure), canonical.rewrites, top_level)
 
 
 def seen_through(model: TracedModel, view: ModelView) -> TracedModel:
@@ -148,7 +150,7 @@ def seen_through(model: TracedModel, view: ModelView) -> TracedModel:
         return replace(model, view=view)
     with view.may_fall_back():
         parts, costs, runner = _trace_working_net(view)
-    return replace(model, view=view, runner=runner, parts=parts, costs=costs)
+    return replace(model, view=view, runner=runner, parts=parts, costs=costs, latency=Latency(view.structure, view.runs))
 
 
 def _trace_working_net(view: ModelView) -> tuple[list[Part], dict[str, Cost], Runner]:

@@ -29,7 +29,7 @@ from onnx_merge.tracing import analyse
 def always_faster():
     """Int8 is taken to speed up every layer, and to cost the ops between them nothing."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speed, "time_saved", lambda seen, site: 1e6 if site.weight else 0.0)
+        patch.setattr(speed, "time_saved", lambda net, seen, site: 1e6 if site.weight else 0.0)
         yield
 
 
@@ -56,10 +56,11 @@ class Run:
         data, self.evaluator = prepare_evaluation(
             model.view, model.working, model.top_level, params, self.timer, options, measures_loss=True
         )
-        self.student, _, moves = reduce(model, options)
-        builder = StudentBuilder(model.view, model.runner, self.student, moves, data, self.evaluator, options)
+        reduction = reduce(model, options)
+        self.student = reduction.start
+        builder = StudentBuilder(model, reduction, data, self.evaluator, options)
         if options.budgets:
-            (self.student,) = next(Planner(builder, moves, self.evaluator, self.timer, options).attempts())
+            (self.student,) = next(Planner(builder, reduction.moves, self.evaluator, self.timer, options).attempts())
         self.stats = builder.stats
         self.net = self.student.net
 

@@ -20,7 +20,7 @@ from .describe import Described, describe_net, describe_node
 from .offers import Factored, Offer, Remainder, unchanged_last
 from .operations import Convolution, Count, MatrixProduct, Operation, Scales
 from .pricing import Effect, Pricing
-from .terms import Cost, Term, UnitShares
+from .terms import NO_NODE, Cost, Term, UnitShares
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class _Step:
     operation: Operation
     outputs: UnitShares
     inputs: UnitShares
-    owner: int | None  # the key of the last node that multiplies, at or before it; it is timed and scaled with that
+    owner: int  # the key of the last node that multiplies, at or before it; it is timed and scaled with that
     runs: float  # in an average sample
 
     def narrowed(self, removed: Mapping[int, Count]) -> Operation:
@@ -136,7 +136,7 @@ class Latency:
         steps = []
         for each, count in zip(self._described, runs):
             outputs, inputs = self._shares(each)
-            owner = self._owners.get(each.node.outputs[0])
+            owner = self._owners.get(each.node.outputs[0], NO_NODE)
             steps.append(_Step(each.operation.batched(self._batch), outputs, inputs, owner, count))
         return steps
 
@@ -159,16 +159,16 @@ class Latency:
         ]
 
     @cached_property
-    def _owned(self) -> dict[int | None, list[_Step]]:
-        found: dict[int | None, list[_Step]] = {}
+    def _owned(self) -> dict[int, list[_Step]]:
+        found: dict[int, list[_Step]] = {}
         for step in self._steps:
             found.setdefault(step.owner, []).append(step)
         return found
 
     @cached_property
-    def _owned_terms(self) -> dict[int | None, list[int]]:
+    def _owned_terms(self) -> dict[int, list[int]]:
         """For each owner, the indices of its terms."""
-        found: dict[int | None, list[int]] = {}
+        found: dict[int, list[int]] = {}
         for index, part in enumerate(self._terms):
             found.setdefault(part.step.owner, []).append(index)
         return found
@@ -209,12 +209,12 @@ class Latency:
             smooth.append(modelled.whole - modelled(widths))
         return np.interp(saved, smooth, grid) if smooth[-1] > 0 else candidates
 
-    def _measured_scales(self, profile: Mapping[str, float]) -> dict[int | None, float]:
+    def _measured_scales(self, profile: Mapping[str, float]) -> dict[int, float]:
         """For each owner that the profile shows, its measured share of the time over its modelled share."""
         measured = Counter[int]()
         for name in self._owners.keys() & profile.keys():
             measured.update({self._owners[name]: profile[name]})
-        modelled = Counter[int | None]()
+        modelled = Counter[int]()
         for part in self._terms:
             modelled.update({part.step.owner: part.time * part.step.runs})
         owners = [owner for owner in sorted(+measured) if modelled[owner]]

@@ -9,6 +9,7 @@ from ..arrays import Array
 
 # For one axis of a weight or value: by the index of a group, the share of that axis which one of its units holds.
 UnitShares = dict[int, float]
+NO_NODE = -1
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Term:
     size: float
     outputs: UnitShares
     inputs: UnitShares
-    key: int | None = None  # of the node whose work or weight it is
+    key: int = NO_NODE  # of the node whose work or weight it is
     optional: bool = False  # absent from the net as loaded, but possible in any edited one
 
 

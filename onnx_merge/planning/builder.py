@@ -1,6 +1,6 @@
-"""Builds the student for a choice among the moves' offers: applies it, refits, distils and quantises."""
+"""Builds the student for a choice among the moves' offers, in the five stages that `passes/move.py` describes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,62 +9,97 @@ from ..arrays import Array
 from ..data.calibration import Calibration
 from ..graph.units.student import Student
 from ..options import Options
-from ..passes.quantize import Quantiser
+from ..passes.move import Move
 from ..quality.evaluator import Evaluator
 from ..recovery.distil import distil
+from ..recovery.factors import split_weight
 from ..recovery.loss import Fitting, Loss, find_values_without_gradient
 from ..recovery.refit import refit
 from ..recovery.teacher import TeacherStats
-from ..runtime.runner import Runner
 from ..settings import EFFORTS, SETTINGS
-from ..subgraphs import ModelView
-from .moves import Moves
+from ..tracing import TracedModel
+from .reduction import Reduction
+
+LEAST_RIDGE = 1e-5  # is added to the user's `ridge`, so that 0 still solves
+TIMING_ROWS = 256  # of noise, from which a model that is only timed gets its factors
 
 
 class StudentBuilder:
+    """Turns choices into students. A search calls `edit`, `distil` and `emit` apart, so as to reuse the first."""
+
     def __init__(
-        self,
-        view: ModelView,
-        runner: Runner,
-        start: Student,
-        moves: Moves,
-        data: Calibration,
-        evaluator: Evaluator,
-        options: Options,
+        self, model: TracedModel, reduction: Reduction, data: Calibration, evaluator: Evaluator, options: Options
     ) -> None:
-        """`start` has all its units still."""
-        self._start, self._moves, self._evaluator, self._options = start, moves, evaluator, options
-        self._view = view
-        structure = view.structure
-        judges = evaluator.on_working_net
-        gaps = find_values_without_gradient(structure, runner, judges.task) if options.method == "auto" else {}
+        self._view = model.view
+        self._start = reduction.start
+        self._moves = reduction.moves
+        self._judges = evaluator.on_working_net
+        self._recovers = options.narrowing.recovers
+        self._ridge = SETTINGS.ridge if options.ridge is None else options.ridge + LEAST_RIDGE
+
+        # Where no gradient passes an op, the values that reach it become further targets of the loss.
+        task = self._judges.task
+        blocked = find_values_without_gradient(model.structure, model.runner, task) if self._recovers else {}
         self.remarks = [
             f"{op} has no gradient, so the layers before it are fitted to the original's values there"
-            for op in sorted({node.op for node in gaps.values()})
+            for op in sorted({node.op for node in blocked.values()})
         ]
-        loss = Loss.of(judges.task, judges.guide, data.real > 0)
-        loss = loss.including({name: 1 / len(gaps) for name in gaps}, structure, runner, data.fitting)
-        fitting = Fitting(runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
-        self.stats = TeacherStats(structure, start.net, fitting, judges.guide)
+        loss = Loss.of(task, self._judges.guide, data.real > 0)
+        loss = loss.including({name: 1 / len(blocked) for name in blocked}, model.structure, model.runner, data.fitting)
+        fitting = Fitting(model.runner, data.fitting, data.real, loss, EFFORTS[options.effort], options.seed)
+        self.stats = TeacherStats(model.structure, self._start.net, fitting, self._judges.guide)
 
-    def applied(self, choice: Array, fitted: bool = True) -> Student:
-        """Unless `fitted`, only its shapes are right, which is enough to time it."""
-        structure, options = self.stats.structure, self._options
-        student = Student(self._start.net, self._start.alive.copy(), dict(structure.layers))
-        student.macs, steps = self._moves.costs["macs"](choice), list(zip(self._moves.moves, self._moves.sizes(choice)))
-        for move, sizes in (step for step in steps if not step[0].late):
-            move.apply(student, sizes)
+    def edit(self, choice: Array, fitted: bool = True) -> Student:
+        """Take the first three stages: rewrite, refit and reshape.
+
+        Unless `fitted`, the refit is left out. Then only the student's shapes are right, which is enough to time it.
+        """
+        layers = dict(self.stats.structure.layers)
+        student = Student(self._start.net, self._start.alive.copy(), layers, macs=self._moves.costs["macs"](choice))
+        steps = list(zip(self._moves.moves, self._moves.sizes(choice)))
+        for move, sizes in steps:
+            move.rewrite(student, sizes)
         if not fitted:
-            for weight, split in student.splits.items():
-                columns = weight.read(student.net)[0][0].size
-                split(self.stats.fitting.rng("timing").standard_normal((256, columns), np.float32), None)
-        elif options.method == "auto":
-            ridge = SETTINGS.ridge if options.ridge is None else options.ridge + 1e-5
-            refit(self.stats, self._start.alive, student, ridge)
-        for move, sizes in (step for step in steps if step[0].late):
-            move.apply(student, sizes)
+            self._split_on_noise(student)
+        elif self._recovers:
+            refit(self.stats, self._start.alive, student, self._ridge)
+        for move, sizes in steps:
+            move.reshape(student, sizes)
         self._restore_spared_layers(student)
         return student
+
+    def distil(self, student: Student, share: float = 1.0) -> Student:
+        """Take the fourth stage, with a `share` of the training that the effort allows. The paper's methods skip it."""
+        if not self._recovers:
+            return student
+        fitting = self.stats.fitting
+        costs = self._moves.costs
+        work = share * fitting.effort.training(fitting.runner.cost, fitting.real, costs["params"].whole)
+        # The work beside the arithmetic follows the widths, and so about the root of the multiply-accumulates.
+        macs = costs["macs"].whole
+        other_work = (student.macs / max(macs, 1)) ** 0.5 * max(fitting.runner.cost - macs, 0)
+        net = distil(fitting, self.stats.structure, student, self._judges.checks, work, student.macs + other_work)
+        return replace(student, net=net)
+
+    def emit(self, student: Student, loss: float | None = None) -> Iterator[Student]:
+        """Take the last stage: yield the forms in which a student may be written, the most compressed first.
+
+        `loss` is what that may add to the predicted loss, where a search sets it.
+        """
+        return self._emit_through(self._moves.moves, student, loss)
+
+    def _emit_through(self, moves: Sequence[Move], student: Student, loss: float | None) -> Iterator[Student]:
+        if not moves:
+            yield student
+            return
+        for form in moves[0].emit(student, self.stats, loss):
+            yield from self._emit_through(moves[1:], form, loss)
+
+    def _split_on_noise(self, student: Student) -> None:
+        for weight in student.ranks:
+            table, _ = weight.read(student.net)
+            noise = self.stats.fitting.rng("timing").standard_normal((TIMING_ROWS, table[0].size), np.float32)
+            split_weight(self.stats, student, weight, noise, None)
 
     def _restore_spared_layers(self, student: Student) -> None:
         """Undo the refit of the layers that the view spares, and take them out of training."""
@@ -76,26 +111,3 @@ class StudentBuilder:
             is_unedited = rows.all() and columns.all() and layer.weight_name(student.net) not in student.net.origin
             if not is_unedited:
                 layer.write(student.net, table[rows][:, columns], bias[rows], exact=True)
-
-    def trained(self, student: Student, share: float = 1.0) -> Student:
-        """With a `share` of the training that the effort allows. The paper's methods stay untrained."""
-        if self._options.method != "auto":
-            return student
-        fitting, macs = self.stats.fitting, self._moves.costs["macs"].whole
-        work = share * fitting.effort.training(fitting.runner.cost, fitting.real, self._moves.costs["params"].whole)
-        cost = student.macs + (student.macs / max(macs, 1)) ** 0.5 * max(fitting.runner.cost - macs, 0)
-        return replace(
-            student,
-            net=distil(fitting, self.stats.structure, student, self._evaluator.on_working_net.checks, work, cost),
-        )
-
-    def finished(self, student: Student, loss: float | None = None) -> Iterator[Student]:
-        """With `--quantize`, in int8 that adds at most `loss`; then with more and more of it left in float."""
-        if not self._options.quantize:
-            yield student
-            return
-        quantiser, done = Quantiser(self.stats, self._view.for_quantising(student.net), self._options.keep), None
-        for step in range(3):
-            net, actions = quantiser.apply((loss or SETTINGS.int8_loss) / 4**step)
-            if actions != done:
-                yield replace(student, int8=net, actions=student.actions + (done := actions))

@@ -1,15 +1,14 @@
 """The moves that a run may use, and what any choice among their offers costs."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from ..arrays import Array
-from ..costs.counts import time
-from ..costs.pricing import Cost, Pricing
-from ..graph.units.groups import Structure
+from ..costs import counts
+from ..costs.pricing import Pricing
+from ..graph.layers.layer import Layer
 from ..options import Options
 from ..passes.blocks import Blocks
 from ..passes.embedding import Embedding
@@ -17,75 +16,110 @@ from ..passes.factor import Factor
 from ..passes.move import Move
 from ..passes.narrow.auto import Auto
 from ..passes.narrow.paper import Paper
+from ..passes.quantize.move import Int8
 from ..passes.tokens import Tokens
-from ..subgraphs import ModelView
-from . import allocate
-from . import widths as allowed
+from ..tracing import TracedModel
+from . import allocate, stored_plans
+from .allocate import Limit
+from .widths import Widths, kept_groups, layer_retentions
 
 
-@dataclass(frozen=True)
 class Moves:
-    moves: list[Move]  # in the order in which they are applied, narrowing first
-    costs: dict[str, Pricing]
-    time: Pricing
+    """The moves of a run in the order in which they act, narrowing first.
 
-    def limits(self, budgets: Mapping[str, float]) -> list[allocate.Limit]:
-        return [(self.costs[name], share * self.costs[name].whole) for name, share in budgets.items()]
+    A *choice* is an array with the index of one option for each of their offers. A *plan* names the sizes instead.
+    """
 
-    def with_time(self, budgets: Mapping[str, float], count: int | None = None) -> list[allocate.Limit]:
-        """The limits, and time as a cost to keep low: a smaller model should be a faster one.
+    def __init__(self, model: TracedModel, widths: Widths, moves: list[Move]) -> None:
+        self.moves = moves
+        self.offers = [offer for move in moves for offer in move.offers]
+        self.costs = {
+            "params": counts.price_params(model.costs["params"], self.offers, widths.allowed),
+            "macs": counts.price_macs(model.structure, model.costs["macs"], self.offers, widths.allowed),
+        }
+        self._model = model
+        self._alive = widths.alive
 
-        They are on the offers of the first `count` moves.
-        """
-        offers = [offer for move in self.moves[:count] for offer in move.offers]
-        limits = [*self.limits(budgets), *[(self.time, np.inf)] * isinstance(self.moves[0], Auto)]
-        return [
-            (Pricing(x.cost, name, offers, x.widths), limit) for name, (x, limit) in zip([*budgets, "time"], limits)
-        ]
+    @cached_property
+    def time(self) -> Pricing:
+        """The predicted latency of any choice."""
+        return self._model.latency.pricing(self.offers)
+
+    def profiled_time(self, profile: Mapping[str, float]) -> Pricing:
+        """Return the same, with each layer's share of the time as a `profile` has measured it."""
+        return self._model.latency.pricing(self.offers, profile)
+
+    @property
+    def does_more_than_narrow(self) -> bool:
+        """Whether a move other than narrowing has anything to offer."""
+        return any(offer.is_open for move in self.moves[1:] for offer in move.offers)
+
+    def limits(self, budgets: Mapping[str, float]) -> list[Limit]:
+        """Turn shares of "params" and "macs" into limits."""
+        return [Limit(self.costs[name], share * self.costs[name].whole) for name, share in budgets.items()]
 
     def least(self, name: str) -> float:
+        """Return the fewest "params" or "macs" that any choice leaves."""
         return self.costs[name](allocate.cheapest(self.limits({name: 1})))
 
-    def are_on_offer(self, sizes: Sequence[int]) -> bool:
-        """Whether `sizes` has one size of each offer, as `--plan` must."""
-        offers = self.time.offers
-        return len(sizes) == len(offers) and all(size in offer.sizes for size, offer in zip(sizes, offers))
-
     def sizes(self, choice: Array) -> list[Array]:
-        """For each move, the size chosen from each of its offers."""
+        """Return, for each move, the size that a choice takes from each of its offers."""
         options = iter(choice)
         return [np.array([offer.sizes[next(options)] for offer in move.offers], int) for move in self.moves]
 
+    def plan(self, choice: Array) -> str:
+        """Return a choice as `--plan` takes it."""
+        return ",".join(str(offer.sizes[option]) for offer, option in zip(self.offers, choice))
 
-def sparing(view: ModelView, options: Options) -> Options:
-    """Return the options without the moves that the view rules out, and with its spared layers kept."""
-    options = copy.copy(options)
-    options.moves = [move for move in options.moves if move not in view.spared_moves]
-    options.keep = [*options.keep, *(layer.name for layer in view.spared_layers)]
-    return options
+    def choice_of(self, plan: Sequence[int]) -> Array | None:
+        """Return the choice that a plan names, or None if its sizes are not all on offer."""
+        sizes = stored_plans.full_form(plan, self.moves, self._model.structure, self._alive)
+        if len(sizes) != len(self.offers) or any(size not in offer.sizes for size, offer in zip(sizes, self.offers)):
+            return None
+        return np.array([offer.sizes.tolist().index(size) for size, offer in zip(sizes, self.offers)], int)
 
 
-def available(structure: Structure, widths: allowed.Widths, costs: Mapping[str, Cost], options: Options) -> Moves:
-    """`--retention`, `--layer` alone and the named methods only narrow."""
-    alive = widths.alive
-    if options.method != "auto":
-        cost = costs[next(iter(options.budgets), "params")]
-        moves: list[Move] = [Paper(structure, alive, widths.allowed, cost, options)]
+def available_moves(model: TracedModel, widths: Widths, options: Options, any_speed: bool = False) -> Moves:
+    """Build the moves that the options and the model allow. With `any_speed`, they also offer sizes that are slower.
+
+    `--retention`, `--layer` alone and the paper's methods only narrow.
+    """
+    structure = model.structure
+    keep = keep_patterns(model, options)
+    moves: list[Move] = []
+    if options.narrowing.recovers:
+        moves.append(Auto(structure, widths.alive, widths.allowed))
     else:
-        moves = [Auto(structure, alive, widths.allowed)]
-    if options.method == "auto" and options.planned:
-        named = [*allowed.kept(structure, options.keep), *allowed.shares(structure, options.layer)]
-        protected = {layer for group in named for layer in group.rows}
-        faster = options.macs or options.speedup or options.plan or (options.max_drop and options.searches)
-        by_params, by_macs = options.params or not faster, faster or not options.params
-        others: list[tuple[object, Callable[[], Move]]] = [
-            ("blocks" in options.moves, lambda: Blocks(structure, protected, bool(by_macs))),
-            ("factor" in options.moves, lambda: Factor(structure, alive, protected)),
-            ("factor" in options.moves and by_params, lambda: Embedding(structure, options.keep, protected)),
-            ("tokens" in options.moves and by_macs, lambda: Tokens(structure, protected)),
-        ]
-        moves += [make() for wanted, make in others if wanted]
-    offers, pairs = [offer for move in moves for offer in move.offers], zip(structure.groups, widths.allowed)
-    computed = [allocate.computed(w, g.width) if g.kind == "channels" else w for g, w in pairs]
-    counts = {name: Pricing(cost, name, offers, widths.allowed) for name, cost in costs.items()}
-    return Moves(moves, counts, Pricing(time(structure), "time", offers, computed))
+        cost = model.costs[next(iter(options.budgets), "params")]
+        moves.append(Paper(structure, widths.alive, widths.allowed, cost, options))
+
+    if options.narrowing.recovers and options.planned:
+        wanted = set(options.moves) - model.view.spared_moves
+        protected = _protected_layers(model, keep, options.layer)
+        # A move that saves only parameters, or only arithmetic, is left out where the target is the other.
+        seeks_speed = bool(options.macs or options.speedup or options.plan or (options.max_drop and options.searches))
+        counts_params = bool(options.params) or not seeks_speed
+        counts_macs = seeks_speed or not options.params
+        if "blocks" in wanted:
+            moves.append(Blocks(structure, protected, counts_macs))
+        if "factor" in wanted:
+            moves.append(Factor(structure, widths.alive, protected, model.latency, any_speed))
+        if "factor" in wanted and counts_params:
+            moves.append(Embedding(structure, keep, protected))
+        if "tokens" in wanted and counts_macs:
+            moves.append(Tokens(structure, widths.alive, protected, model.latency, any_speed))
+
+    if options.quantize:
+        moves.append(Int8(model.view, keep))
+    return Moves(model, widths, moves)
+
+
+def keep_patterns(model: TracedModel, options: Options) -> list[str]:
+    """Return the patterns of `--keep`, with the names of the layers that the view spares."""
+    return [*options.keep, *(layer.name for layer in model.view.spared_layers)]
+
+
+def _protected_layers(model: TracedModel, keep: Sequence[str], retentions: Mapping[str, float]) -> set[Layer]:
+    """Return the layers that write a group which `--keep` or `--layer` names. Only narrowing may touch them."""
+    named = [*kept_groups(model.structure, keep), *layer_retentions(model.structure, retentions)]
+    return {layer for group in named for layer in group.rows}

@@ -11,8 +11,8 @@ from ..options import Options
 from ..passes.lossless.reduce import reduce as reduce_exactly
 from ..passes.sparsify import sparsify
 from ..tracing import TracedModel
-from .moves import Moves, available, sparing
-from .widths import Widths, allowed_widths, fixed_groups, kept, spare_units
+from .moves import Moves, available_moves, keep_patterns
+from .widths import Widths, allowed_widths, fixed_groups, kept_groups, spare_units
 
 SLOWER = "deleting its dead units would make the model slower or larger"
 
@@ -30,10 +30,10 @@ def reduce(model: TracedModel, options: Options) -> Reduction:
     structure = model.structure
     net = structure.net
     if options.sparsity:
-        net = sparsify(structure, options.sparsity, kept(structure, sparing(model.view, options).keep))
+        net = sparsify(structure, options.sparsity, kept_groups(structure, keep_patterns(model, options)))
     reduction = _reduce(model, options, net, {}, any_speed=False)
-    if options.plan and not reduction.moves.are_on_offer(options.plan):
-        return _reduce(model, options, net, {}, any_speed=True)  # a plan gets the widths that it names, even slow ones
+    if options.plan and reduction.moves.choice_of(options.plan) is None:
+        return _reduce(model, options, net, {}, any_speed=True)  # a plan gets the sizes that it names, even slow ones
     return reduction
 
 
@@ -57,11 +57,11 @@ def _reduce(model: TracedModel, options: Options, net: Net, unreduced: dict[Grou
         fixed |= inexact
     fixed = {**model.view.spared_groups, **fixed}
 
-    widths = allowed_widths(structure, exact.alive, fixed, options, any_speed)
+    widths = allowed_widths(structure, exact.alive, fixed, options, None if any_speed else model.latency)
     start = Student(exact.net, exact.alive | spare_units(structure, widths))
     padded = [group for group, count in zip(structure.groups, widths.live - widths.needed) if count]
     if padded and growth.excess(structure, narrow(start.net, structure, start.alive)):
         return _reduce(model, options, net, unreduced | dict.fromkeys(padded, SLOWER), any_speed)
     if padded and start.alive.all() and not (has_target or options.sparsity):
         start.net = net.copy()  # nothing goes, so nothing needs folding
-    return Reduction(start, widths, available(structure, widths, model.costs, sparing(model.view, options)))
+    return Reduction(start, widths, available_moves(model, widths, options, any_speed))

@@ -9,50 +9,17 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ..arrays import Array
-from ..costs import counts as cost
-from ..costs.layout import Layout
+from ..costs import counts
+from ..costs.latency import Latency
 from ..errors import UsageError
 from ..graph.layers.readers import embeddings
 from ..graph.units import growth
 from ..graph.units.groups import Group, Structure
-from ..options import Options
-from . import allocate
+from ..options import Method, Options
 
 KEPT = "kept by --keep"
-
-
-def matching(groups: Sequence[Group], pattern: str, flag: str, others: Sequence[str] = ()) -> list[Group]:
-    if (found := [g for g in groups if g.matches(pattern)]) or any(
-        n == pattern or fnmatchcase(n, pattern) for n in others
-    ):
-        return found
-    names = [group.name for group in groups]
-    near = get_close_matches(pattern.strip("*"), names, 3, 0.3) or names[:3]
-    raise UsageError(f"{flag} '{pattern}' matches no group; near misses: {', '.join(near)}. --inspect lists them all")
-
-
-def kept(structure: Structure, patterns: Sequence[str]) -> list[Group]:
-    """A pattern may name an embedding table instead, which is in no group."""
-    tables = [table.name for table in embeddings(structure)] if patterns else []
-    return [group for pattern in patterns for group in matching(structure.groups, pattern, "--keep", tables)]
-
-
-def shares(structure: Structure, patterns: Mapping[str, float]) -> dict[Group, float]:
-    return {g: share for pattern, share in patterns.items() for g in matching(structure.groups, pattern, "--layer")}
-
-
-def fixed_groups(structure: Structure, options: Options) -> dict[Group, str]:
-    """The groups that keep every unit, and why."""
-    fixed = dict.fromkeys(kept(structure, options.keep), KEPT)
-    fixed |= {group: group.frozen for group in structure.groups if group.frozen}
-    if (options.shrinks or options.searches) and (shared := growth.sharing(structure)):
-        size, free = cost.params(structure, 0), [group for group in structure.groups if group not in fixed]
-        share = 0 if options.params else options.retention or max(options.layer.values(), default=0.9)
-        for group in (group for group in free if group in shared):
-            cut = [other in shared[group] and other in free for other in structure.groups]
-            if size(np.where(cut, np.maximum(1, share * size.full), size.full)) > size.whole:
-                fixed[group] = growth.COPIED  # the copies of a shared weight would outweigh what it loses
-    return fixed
+SUGGESTIONS = 3  # of names, for a pattern that matches none
+MILD_SHARE = 0.9  # stands for a cut whose size the planner has yet to choose
 
 
 @dataclass(frozen=True)
@@ -69,86 +36,156 @@ class Widths:
     notes: dict[Group, str]  # why it is left alone
 
 
-def allowed_widths(
-    structure: Structure, alive: Array, fixed: Mapping[Group, str], options: Options, any_speed: bool = False
-) -> Widths:
-    """`alive` marks the units that are not dead, and the `fixed` groups are left alone.
+def kept_groups(structure: Structure, patterns: Sequence[str]) -> list[Group]:
+    """Return the groups that `--keep` names. A pattern may name an embedding table instead, which is in no group."""
+    tables = [table.name for table in embeddings(structure)] if patterns else []
+    return [group for pattern in patterns for group in _matching(structure.groups, pattern, "--keep", tables)]
 
-    No width is allowed at which a group's layers would be slower than they were, unless with `any_speed` or
-    `--round-to 1`.
+
+def layer_retentions(structure: Structure, patterns: Mapping[str, float]) -> dict[Group, float]:
+    """Return the retention that `--layer` gives each group that it names."""
+    retentions = {}
+    for pattern, retention in patterns.items():
+        retentions |= dict.fromkeys(_matching(structure.groups, pattern, "--layer"), retention)
+    return retentions
+
+
+def _matching(groups: Sequence[Group], pattern: str, flag: str, other_names: Sequence[str] = ()) -> list[Group]:
+    """Return the groups that a pattern matches. Raise if it matches neither a group nor one of `other_names`."""
+    found = [group for group in groups if group.matches(pattern)]
+    if found or any(name == pattern or fnmatchcase(name, pattern) for name in other_names):
+        return found
+    names = [group.name for group in groups]
+    near = get_close_matches(pattern.strip("*"), names, SUGGESTIONS, cutoff=0.3) or names[:SUGGESTIONS]
+    raise UsageError(f"{flag} '{pattern}' matches no group; near misses: {', '.join(near)}. --inspect lists them all")
+
+
+def fixed_groups(structure: Structure, options: Options) -> dict[Group, str]:
+    """Return the groups that keep every unit, each with the reason."""
+    fixed = dict.fromkeys(kept_groups(structure, options.keep), KEPT)
+    fixed |= {group: group.frozen for group in structure.groups if group.frozen}
+    if options.shrinks or options.searches:
+        free = [group for group in structure.groups if group not in fixed]
+        share = 0 if options.params else options.retention or max(options.layer.values(), default=MILD_SHARE)
+        fixed |= dict.fromkeys(_growing_groups(structure, free, share), growth.COPIED)
+    return fixed
+
+
+def _growing_groups(structure: Structure, free: list[Group], share: float) -> list[Group]:
+    """Return those of the `free` groups whose cut to a `share` would copy more of a shared weight than it deletes."""
+    sharing = growth.sharing(structure)
+    if not sharing:
+        return []
+    params = counts.params(structure, 0)
+    narrowed = np.maximum(1, share * params.full)
+
+    def grows(group: Group) -> bool:
+        cut_too = [other in sharing[group] and other in free for other in structure.groups]
+        return params(np.where(cut_too, narrowed, params.full)) > params.whole
+
+    return [group for group in free if group in sharing and grows(group)]
+
+
+def allowed_widths(
+    structure: Structure, alive: Array, fixed: Mapping[Group, str], options: Options, latency: Latency | None
+) -> Widths:
+    """Find the widths that the target allows. `alive` marks the units that are not dead.
+
+    The `fixed` groups are left alone. No width is allowed at which `latency` predicts a group's layers to be slower
+    than they were. Without it, or with `--round-to 1`, speed is no concern.
     """
-    retentions = shares(structure, options.layer)
+    retentions = layer_retentions(structure, options.layer)
     needed = np.array([alive[group.units].sum() for group in structure.groups], int)
     notes = dict(fixed)
     allowed = []
     for group, most in zip(structure.groups, needed):
-        if reason := _why_whole(structure, group, group in retentions, options):
+        reason = _why_unmerged(structure, group, options.narrowing)
+        if not reason and group.residual and options.retention not in (None, 1) and group not in retentions:
+            reason = "a residual stream keeps its width under --retention"
+        if reason:
             notes.setdefault(group, reason)
         if group in notes:
             allowed.append(np.array([most]))
         else:
             allowed.append(_targeted(group, most, retentions.get(group, options.retention), options))
     asked = np.array([widths[-1] for widths in allowed], int)
-    if any_speed or options.round_to == 1:
+    if latency is None or options.round_to == 1:
         return Widths(alive, fixed, needed, needed, asked, allowed, notes)
-    layout = Layout(structure)
-    widest = _fast_widths(structure, layout, asked, options.round_to or 1)
-    for at, widths in enumerate(allowed):
+
+    widest = _fast_widths(structure, latency, asked, options.round_to or 1)
+    for index, widths in enumerate(allowed):
         narrower = widths[:-1]
-        allowed[at] = np.append(narrower[~layout.is_slower(at, narrower, widest)], widest[at])
+        allowed[index] = np.append(narrower[~latency.is_slower(index, narrower, widest)], widest[index])
     return Widths(alive, fixed, needed, np.maximum(needed, widest), asked, allowed, notes)
 
 
-def _why_whole(structure: Structure, group: Group, named: bool, options: Options) -> str | None:
-    """Why the method or the target spares a group. It is `named` if `--layer` gives it a retention."""
-    if options.method.startswith("m-"):
-        if group.kind == "heads":
-            return f"{options.method} does not merge attention heads"
-        if any(structure.weights[layer].shared for layer in (*group.rows, *group.columns)):
-            return f"{options.method} does not merge the units of a shared weight"
-        if any(loop.layer in group.rows for loop in structure.trace.feedback):
-            return f"{options.method} does not merge recurrent units"
-    if group.residual and options.retention not in (None, 1) and not named:
-        return "a residual stream keeps its width under --retention"
+def _why_unmerged(structure: Structure, group: Group, method: Method) -> str | None:
+    """Say why a method that merges units cannot narrow a group, if it cannot."""
+    if not method.merges:
+        return None
+    if group.kind == "heads":
+        return f"{method.name} does not merge attention heads"
+    if any(structure.weights[layer].shared for layer in (*group.rows, *group.columns)):
+        return f"{method.name} does not merge the units of a shared weight"
+    if any(loop.layer in group.rows for loop in structure.trace.feedback):
+        return f"{method.name} does not merge recurrent units"
     return None
 
 
 def _targeted(group: Group, most: int, retention: float | None, options: Options) -> Array:
-    """The widths up to `most` that the planner may choose from, or the one that a `retention` asks for."""
-    is_heads = group.kind == "heads"
+    """Return the widths up to `most` that the planner may choose from, or the one that a `retention` asks for."""
     planned = retention is None and options.planned
-    multiple = None if is_heads else options.round_to
-    widths = allocate.aligned_widths(most, group.part_count, multiple, planned and not is_heads)
+    widths = np.arange(1, most + 1)
+    step: Array | int = 1
+    if group.kind != "heads" and options.round_to:
+        step = options.round_to
+    elif group.kind != "heads" and planned:
+        step = _grid_steps(widths, most)
+    widths = widths[((widths % step == 0) & (widths % group.part_count == 0)) | (widths == most)]
     if planned:
         return widths if "narrow" in options.moves else widths[-1:]
-    wanted = math.floor((retention or 1) * group.width + 0.5 + 1e-9)
+    wanted = math.floor((retention or 1) * group.width + 0.5 + 1e-9)  # halves round up
     distances = np.abs(widths - wanted)
     return widths[distances == distances.min()][-1:]
 
 
-def _fast_widths(structure: Structure, layout: Layout, asked: Array, multiple: int) -> Array:
-    """For each group, the least width from the `asked` one up at which its layers are no slower than they were.
+def _grid_steps(widths: Array, most: int) -> Array | int:
+    """Return what each width must be a multiple of, to be offered to the planner.
+
+    Kernels compute 8 or 16 channels at once, so the widths between gain nothing. Narrow groups need finer steps to meet
+    a budget. Stored plans name these widths, so none may be taken away.
+    """
+    if most <= 8:
+        return 1
+    eights_from = 4 if most >= 32 else 32
+    return np.select([widths > 128, widths > eights_from, widths > 2], [16, 8, 4], 1)
+
+
+def _fast_widths(structure: Structure, latency: Latency, asked: Array, multiple: int) -> Array:
+    """Return, for each group, the least width from the `asked` one up at which its layers are no slower than they were.
 
     All groups start whole, and each is cut as far as the cuts so far allow. One cut may pay for another, so this
     repeats until none can go further.
     """
-    widths = np.array([group.width for group in structure.groups], int)
+    widths = counts.full_widths(structure)
     while True:
         before = widths.copy()
-        for at in np.flatnonzero(asked < widths).tolist():
-            candidates = np.arange(asked[at], widths[at], structure.groups[at].part_count)
-            candidates = candidates[(candidates % multiple == 0) | (candidates == asked[at])]
-            fast = candidates[~layout.is_slower(at, candidates, widths)]
-            widths[at] = fast.min(initial=widths[at])
+        for index in np.flatnonzero(asked < widths).tolist():
+            candidates = np.arange(asked[index], widths[index], structure.groups[index].part_count)
+            candidates = candidates[(candidates % multiple == 0) | (candidates == asked[index])]
+            fast = candidates[~latency.is_slower(index, candidates, widths)]
+            widths[index] = fast.min(initial=widths[index])
         if (widths == before).all():
             return widths
 
 
 def spare_units(structure: Structure, widths: Widths) -> Array:
-    """A mask of the dead units that stay for speed: equally many in each part of a group."""
+    """Return a mask of the dead units that stay for speed: equally many in each part of a group."""
     spare = np.zeros_like(widths.alive)
     for group, count in zip(structure.groups, widths.live - widths.needed):
-        for part in range(group.part_count if count else 0):
+        if not count:
+            continue
+        for part in range(group.part_count):
             dead = group.units[(group.parts == part) & ~widths.alive[group.units]]
             spare[dead[: count // group.part_count]] = True
     return spare

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..arrays import Array, Feed
-from ..costs.pricing import Cost
+from ..costs.terms import Cost
 from ..data.calibration import Calibration
 from ..data.readers import folder
 from ..graph.core.export import export

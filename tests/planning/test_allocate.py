@@ -5,7 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from onnx_merge.costs.pricing import Cost, Offer, Pricing, Term
+from onnx_merge.costs.counts import price_params
+from onnx_merge.costs.offers import Offer
+from onnx_merge.costs.terms import Cost, Term
 from onnx_merge.planning import allocate
 
 
@@ -18,7 +20,7 @@ def test_allocation_is_near_the_best(share):
     unit = [{at: 1 / 16} for at in range(3)]
     cost = Cost(np.full(3, 16), [Term(100, unit[0], {}), Term(256, unit[0], unit[1]), Term(256, unit[1], unit[2])])
     limit = share * cost.whole
-    chosen = allocate.within_budget([(Pricing(cost, "macs", offers, [offer.sizes for offer in offers]), limit)])
+    chosen = allocate.within_budget([allocate.Limit(price_params(cost, offers, [widths] * 3), limit)])
     choices = map(np.array, itertools.product(range(16), repeat=3))
     best = min(allocate.loss_at(offers, choice) for choice in choices if cost(widths[choice]) <= limit)
     assert cost(widths[chosen]) <= limit

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_merge import DataError, GateError, UsageError, compress
-from onnx_merge.planning import planner, search
+from onnx_merge.planning import limit_search, planner
+from onnx_merge.settings import SETTINGS
 
 SIGMOID, TEST = SAMPLES / "digits_sigmoid.onnx", dict(np.load(SAMPLES / "digits_test.npz"))
 DIGITS = {"data": TEST["pixels"], "labels": TEST["labels"]}
@@ -156,7 +157,7 @@ def test_the_users_own_score_is_in_its_own_units():
     assert result.report.score.after == pytest.approx(top1(result.model, X) / 100)
     assert result.report.score.drop <= 0.02
     assert result.report.after.macs < 0.5 * result.report.before.macs
-    assert len(calls) <= 1 + search.TRIALS + 2
+    assert len(calls) <= 1 + SETTINGS.search_trials + 2
     assert result.report.to_dict()["options"]["score"] == "function"
 
 
@@ -176,7 +177,7 @@ def test_a_search_ends_near_the_limit_within_its_budget(edge, power, gain):
     def attempt(aim, share):
         shares.append(share)
         excess = (aim / edge) ** power * (gain if share == 1 else 1)
-        return search.Attempt(aim, excess, excess)
+        return limit_search.Attempt(aim, excess, excess)
 
-    assert 0.5 < next(search.within_limit(attempt, 0.02, 10)) <= 1
+    assert 0.5 < next(limit_search.within_limit(attempt, 0.02, 10)) <= 1
     assert sum(shares) < 2.5

@@ -14,9 +14,14 @@ from . import speed
 from .sensitivity import Losses, Rounding
 from .sites import Scheme, Site
 
+LOG_PRICES = (-15.0, 15.0)  # the range of the price of the loss, as powers of ten
+MOST_FLOW = 2**30  # the flow is in int32
+
 
 @dataclass(frozen=True)
 class Choice:
+    """What is to be written in int8."""
+
     sites: list[Site]
     calibrated: set[str]  # the inputs of MatMuls that take a calibrated grid, and no scale for each row
     loss: float  # as predicted
@@ -35,7 +40,7 @@ class Chooser:
         self, net: Net, seen: Observed, sites: Sequence[Site], bounded: Collection[str], losses: Losses
     ) -> None:
         self._sites = sites
-        self._gains = [speed.time_saved(seen, site) for site in sites]
+        self._gains = [speed.time_saved(net, seen, site) for site in sites]
         self._losses = [losses.weights[site] for site in sites]
         self._needs: list[tuple[int, int]] = []
         self._calibrating: dict[str, int] = {}  # the item, by value
@@ -73,7 +78,7 @@ class Chooser:
         chosen = closure(gains, needs)
         if losses[chosen].sum() > loss:
             chosen = np.zeros_like(chosen)
-            low, high = -15.0, 15.0  # the price, as a power of ten
+            low, high = LOG_PRICES
             for _ in range(20):
                 middle = (low + high) / 2
                 trial = closure(gains - gains.max() * 10**middle * losses, needs)
@@ -89,12 +94,15 @@ class Chooser:
 
 def closure(profits: Array, needs: Array) -> Array:
     """A mask of the smallest set of most profit that holds, for each pair in `needs`, the second if the first."""
-    count, unbounded, items = len(profits), 2**30, np.arange(len(profits))
-    units = profits * (unbounded / 4 / (profits.clip(0).sum() or 1))  # the flow is in int32
-    source, sink, gaining = count, count + 1, profits > 0
+    count = len(profits)
+    items = np.arange(count)
+    source = count
+    sink = count + 1
+    gaining = profits > 0
+    units = profits * (MOST_FLOW / 4 / (profits.clip(0).sum() or 1))
     tails = np.concatenate([np.where(gaining, source, items), needs[:, 0]])
     heads = np.concatenate([np.where(gaining, items, sink), needs[:, 1]])
-    room = np.concatenate([np.ceil(np.abs(units)).clip(0, unbounded), np.full(len(needs), unbounded)]).astype(np.int32)
+    room = np.concatenate([np.ceil(np.abs(units)).clip(0, MOST_FLOW), np.full(len(needs), MOST_FLOW)]).astype(np.int32)
     graph = csr_array((room, (tails.astype(np.int32), heads.astype(np.int32))), (count + 2, count + 2))
     left = graph - maximum_flow(graph, source, sink).flow > 0
     return np.isin(items, breadth_first_order(left, source, return_predecessors=False))
