@@ -137,7 +137,7 @@ def test_bad_labels_are_refused_before_the_work(labels, message, monkeypatch):
 def test_too_few_samples_say_how_many_would_do():
     with pytest.raises(DataError, match=r"500 samples are too few to show a drop of 0.5 points: that takes 888"):
         compress(SIGMOID, max_drop=0.5, **DIGITS)
-    assert any("samples it would take a quarter" in x for x in compress(SIGMOID, max_drop=1.5, **DIGITS).report.remarks)
+    assert any("would allow a smaller model" in x for x in compress(SIGMOID, max_drop=1.5, **DIGITS).report.remarks)
 
 
 def test_without_data_or_a_score_to_estimate_it_is_refused():
