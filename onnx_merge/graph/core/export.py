@@ -2,169 +2,171 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from ...arrays import Array, Lazy, is_float, raw
+from ...arrays import Array, Lazy, raw
 from ..rewrites import fusion, recurrence
-from .net import Net, subgraphs
+from .net import Net, Node
+from .parts import Parts, embedded_tensors
+from .storage import in_16_bits
+
+__all__ = ["Parts", "commit_edits", "embedded_tensors", "export"]
 
 
 @dataclass
-class Parts:
-    """A model whose initializers are still apart, so that each can be written without holding the rest."""
+class _Contents:
+    """What an edited net still needs, and the names that it is written under."""
 
-    model: onnx.ModelProto
-    weights: dict[str, Lazy]
+    nodes: list[Node]  # in topological order
+    final_names: dict[str, str]  # of the edited constants
+    weights: dict[str, Lazy] = field(default_factory=dict)  # by final name
+    casts: list[onnx.NodeProto] = field(default_factory=list)  # widen the edited weights that are stored in 16 bits
 
-    @property
-    def params(self) -> int:
-        """The float elements that the model stores."""
-        bodies = (self.model.graph, *self.model.functions)
-        inner = [t for body in bodies for t in embedded_tensors(body) if t.data_type in _FLOATS]
-        stored = sum(weight.size for weight in self.weights.values() if is_float(weight.dtype))
-        return stored + sum(int(np.prod(tensor.dims)) for tensor in inner)
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights.values())
-
-    def tensors(self) -> Iterator[onnx.TensorProto]:
-        notes = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        for name, weight in self.weights.items():
-            tensor = numpy_helper.from_array(weight.read(), name)
-            if name in notes:
-                tensor.MergeFrom(notes[name])
-            yield tensor
-
-    def bare(self) -> onnx.ModelProto:
-        """A copy of the model, ready for `tensors` to be added."""
-        model = copy.deepcopy(self.model)
-        model.graph.ClearField("initializer")
-        return model
-
-    def whole(self) -> onnx.ModelProto:
-        model = self.bare()
-        model.graph.initializer.extend(self.tensors())
-        return model
-
-
-_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16}
-
-
-def embedded_tensors(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
-    """The tensors in Constant nodes and in subgraphs."""
-    for node in graph.node:
-        if node.op_type == "Constant":
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for inner in subgraphs(node):
-            yield from inner.initializer
-            yield from embedded_tensors(inner)
+    def final_inputs(self, proto: onnx.NodeProto) -> list[str]:
+        return [self.final_names.get(name, name) for name in proto.input]
 
 
 def export(net: Net) -> Parts:
-    net, read, nodes = recurrence.joined(net), set(net.outputs), []
+    """Return the model that a net stands for, with its fused and recurrent ops whole again."""
+    net = recurrence.joined(net)
+    contents = _contents(net)
+    model = copy.deepcopy(net.shell)
+    graph = model.graph
+    graph.node.extend(contents.casts)
+    first = len(graph.node)
+    # Joining tells from a weight's name whether it was edited, so the final names come after it.
+    graph.node.extend(fusion.join([node.proto for node in contents.nodes], net.fused))
+    for proto in graph.node[first:]:
+        proto.input[:] = contents.final_inputs(proto)
+    _update_declarations(model, net, contents, graph.node)
+    return Parts(model, contents.weights)
+
+
+def commit_edits(net: Net) -> Net:
+    """Return a copy of a net as if it had been exported and loaded again, except that its nodes keep their keys.
+
+    What the edits left unread is gone, constants have their final names, and nodes are listed in topological order.
+    A fused op stays in its parts for good. A recurrent op is whole again, under the key of its recurrent part.
+    """
+    net = recurrence.joined(net).copy()
+    contents = _contents(net)
+    net.shell = copy.deepcopy(net.shell)
+    _update_declarations(net.shell, net, contents, contents.casts + [node.proto for node in contents.nodes])
+    net.keep_only(contents.nodes)
+    for node in contents.nodes:
+        for index, name in enumerate(contents.final_inputs(node.proto)):
+            if name != node.inputs[index]:
+                net.rewire(node.key, index, name)
+    net.stored = contents.weights
+    net.absorb(contents.casts, {})
+    net.keep_only(net.ordered())
+    net.fused = {}
+    net.recurrent = {}
+    net.mark_as_loaded()
+    return net
+
+
+def _contents(net: Net) -> _Contents:
+    """Drop what the edits left unread. A node or initializer that was unread as loaded is not ours to drop."""
+    read = set(net.outputs)
+    nodes = []
     for node in reversed(net.ordered()):
-        idle_at_load = node.key < net.first_added and net.read_at_load.isdisjoint(node.outputs)
-        if idle_at_load or not read.isdisjoint(node.outputs):
+        unread_at_load = node.key < net.first_added and net.read_at_load.isdisjoint(node.outputs)
+        if unread_at_load or not read.isdisjoint(node.outputs):
             nodes.append(node)
             read.update(node.reads)
-    weights = {
-        name: weight
-        for name, weight in net.stored.items()
-        if name in read or (name not in net.read_at_load and name not in net.origin)
-    }
-    names = _final_names(net, weights, {name for node in nodes for name in node.outputs})
-    model = copy.deepcopy(net.shell)
-    graph, final = model.graph, {}
+    nodes.reverse()
+
+    weights = {}
+    for name, weight in net.stored.items():
+        unread_at_load = name not in net.read_at_load and name not in net.origin
+        if unread_at_load or name in read:
+            weights[name] = weight
+
+    computed = {name for node in nodes for name in node.outputs}
+    contents = _Contents(nodes, _final_names(net, weights, computed))
     for name, weight in weights.items():
-        if (new := names.get(name, name)) in final or f"{new}_stored" in final:
-            continue
-        if name in net.origin and (compact := _compact(net, name)):
-            final[f"{new}_stored"] = compact
-            graph.node.append(helper.make_node("Cast", [f"{new}_stored"], [new], to=_element_type(weight)))
+        final_name = contents.final_names.get(name, name)
+        half_name = f"{final_name}_stored"
+        if final_name in contents.weights or half_name in contents.weights:
+            continue  # an equal edit of the same constant came first
+        half = in_16_bits(net, name) if name in net.origin else None
+        if half:
+            contents.weights[half_name] = half
+            contents.casts.append(helper.make_node("Cast", [half_name], [final_name], to=_element_type(weight)))
         else:
-            final[new] = weight
-    first = len(graph.node)
-    graph.node.extend(fusion.join([node.proto for node in reversed(nodes)], net.fused))
-    for proto in graph.node[first:]:
-        proto.input[:] = [names.get(name, name) for name in proto.input]
-    _declare(net, model, final, set(names.values()))
-    return Parts(model, final)
-
-
-def _element_type(weight: Lazy) -> int:
-    return helper.np_dtype_to_tensor_dtype(weight.dtype)
+            contents.weights[final_name] = weight
+    return contents
 
 
 def _final_names(net: Net, weights: dict[str, Lazy], computed: set[str]) -> dict[str, str]:
-    """Equal edits of one constant share a name: the constant's own, where nothing reads the original any more."""
+    """Name each edited constant among `weights`.
+
+    Equal edits of one constant share a name. The first edit takes the constant's own, if the original is gone.
+    """
     edits: dict[str, list[str]] = {}
     for name in weights:
         if name in net.origin:
             edits.setdefault(net.origin[name], []).append(name)
-    names = {}
-    for origin, copies in edits.items():
-        distinct: dict[object, str] = {}
-        for name in copies:
-            digest = _digest(weights[name].read()) if len(copies) > 1 else None
-            free = not distinct and origin not in weights and origin not in computed and origin in net.read_at_load
-            names[name] = distinct.setdefault(digest, origin if free else name)
-    return names
+    final_names = {}
+    for origin, names in edits.items():
+        origin_is_free = origin in net.read_at_load and origin not in weights and origin not in computed
+        name_by_digest: dict[object, str] = {}
+        for name in names:
+            digest = _digest(weights[name].read()) if len(names) > 1 else None
+            if digest not in name_by_digest:
+                name_by_digest[digest] = origin if origin_is_free else name
+                origin_is_free = False
+            final_names[name] = name_by_digest[digest]
+    return final_names
 
 
 def _digest(array: Array) -> object:
     return array.shape, hashlib.sha256(raw(array)).digest()
 
 
-def storage_type(net: Net, name: str) -> np.dtype:
-    """The type that a constant is stored in: float16 or bfloat16 for one that a Cast widens."""
-    if name in net.rounded:
-        return net.rounded[name]
-    name = net.origin.get(name, name)
-    value = net.constant(name)
-    sources = [source for behind in net.stored_behind(name) if (source := net.constant(behind))]
-    largest = max(sources, key=lambda source: source.size, default=None)
-    if value and largest and value.dtype == np.float32 and largest.dtype.name in ("float16", "bfloat16"):
-        return largest.dtype
-    return value.dtype if value else np.dtype(float)
+def _element_type(weight: Lazy) -> int:
+    return helper.np_dtype_to_tensor_dtype(weight.dtype)
 
 
-def _compact(net: Net, name: str) -> Lazy | None:
-    """An edited weight in the 16 bits that its original was stored in, where that changes no value."""
-    weight = net.stored[name]
-    if weight.dtype != np.float32 or (stored := storage_type(net, name)).itemsize != 2:
-        return None
-    with np.errstate(over="ignore"):
-        half = weight.read().astype(stored)
-    return net.store.keep(half) if np.array_equal(half.astype(np.float32), weight.read()) else None
-
-
-def _declare(net: Net, model: onnx.ModelProto, weights: dict[str, Lazy], edited: set[str]) -> None:
-    """Bring the graph's inputs and `value_info` up to date."""
+def _update_declarations(
+    model: onnx.ModelProto, net: Net, contents: _Contents, nodes: Iterable[onnx.NodeProto]
+) -> None:
+    """Bring the inputs and `value_info` of a model up to date, for a graph of these `nodes`."""
     graph = model.graph
-    present = {name for node in graph.node for name in node.output} | weights.keys() | {v.name for v in net.inputs}
+    weights = contents.weights
+    edited = set(contents.final_names.values())
+
     inputs = [value for value in graph.input if value.name in weights or value.name not in net.stored]
     if model.ir_version < 4:  # every initializer must be an input too
         listed = {value.name for value in inputs}
-        inputs += [
-            helper.make_tensor_value_info(name, _element_type(w), w.shape)
-            for name, w in weights.items()
-            if name not in listed
-        ]
-    infos = [v for v in graph.value_info if v.name in present and (v.name in weights or v.name not in edited)]
-    for value in inputs + infos:
-        dims = value.type.tensor_type.shape.dim
+        for name, weight in weights.items():
+            if name not in listed:
+                inputs.append(helper.make_tensor_value_info(name, _element_type(weight), weight.shape))
+
+    computed = {name for node in nodes for name in node.output}
+    present = computed | {value.name for value in net.inputs}
+    declarable = weights.keys() | (present - edited)
+    value_infos = [value for value in graph.value_info if value.name in declarable]
+
+    for value in inputs + value_infos:
         if value.name in edited:
-            value.type.CopyFrom(helper.make_tensor_type_proto(_element_type(w := weights[value.name]), w.shape))
-        elif value.name in net.resized and dims:
-            axis, kept = net.resized[value.name]
-            if dims[axis].dim_value > 0:
-                dims[axis].dim_value = dims[axis].dim_value * int(kept.sum()) // len(kept)
-    for field, values in (("input", inputs), ("value_info", infos)):
-        graph.ClearField(field)
-        getattr(graph, field).extend(values)
+            weight = weights[value.name]
+            value.type.CopyFrom(helper.make_tensor_type_proto(_element_type(weight), weight.shape))
+        elif value.name in net.resized:
+            _narrow_declaration(value, *net.resized[value.name])
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    graph.ClearField("value_info")
+    graph.value_info.extend(value_infos)
+
+
+def _narrow_declaration(value: onnx.ValueInfoProto, axis: int, kept: Array) -> None:
+    """Shrink the declared size of an axis, if it has one, by the share that the mask `kept` leaves."""
+    dims = value.type.tensor_type.shape.dim
+    if dims and dims[axis].dim_value > 0:
+        dims[axis].dim_value = dims[axis].dim_value * int(kept.sum()) // len(kept)

@@ -7,28 +7,43 @@ from onnx import helper
 
 from .net import Net
 
+_DYNAMIC = "?"
+
 
 def differences(net: Net, other: Net) -> Iterator[str]:
-    """Phrases on how `other` declares its inputs and outputs otherwise. A dynamic axis matches any size."""
-    sides: list[tuple[str, Sequence[onnx.ValueInfoProto], Sequence[onnx.ValueInfoProto]]] = [
-        ("input", net.inputs, other.inputs),
-        ("output", net.shell.graph.output, other.shell.graph.output),
-    ]
-    for kind, *values in sides:
-        old, new = ({value.name: value.type for value in side} for side in values)
-        if old.keys() != new.keys():
-            yield f"its {kind}s are {', '.join(map(repr, new))}, not {', '.join(map(repr, old))}"
-            continue
-        for name in old:
-            (kind_a, a), (kind_b, b) = _declared(old[name]), _declared(new[name])
-            if kind_a != kind_b:
-                yield f"its {kind} '{name}' has type {kind_b}, not {kind_a}"
-            elif a and b and (len(a) != len(b) or any(x != y and "?" not in (x, y) for x, y in zip(a, b))):
-                yield f"its {kind} '{name}' has shape [{', '.join(b)}], not [{', '.join(a)}]"
+    """Yield a phrase for each way in which `other` declares its inputs or outputs differently from `net`."""
+    yield from _differences("input", net.inputs, other.inputs)
+    yield from _differences("output", net.shell.graph.output, other.shell.graph.output)
 
 
-def _declared(value: onnx.TypeProto) -> tuple[str, list[str]]:
+def _differences(
+    role: str, values: Sequence[onnx.ValueInfoProto], other_values: Sequence[onnx.ValueInfoProto]
+) -> Iterator[str]:
+    expected = {value.name: value.type for value in values}
+    found = {value.name: value.type for value in other_values}
+    if expected.keys() != found.keys():
+        yield f"its {role}s are {', '.join(map(repr, found))}, not {', '.join(map(repr, expected))}"
+        return
+    for name in expected:
+        expected_type, expected_dims = _type_and_dims(expected[name])
+        found_type, found_dims = _type_and_dims(found[name])
+        if found_type != expected_type:
+            yield f"its {role} '{name}' has type {found_type}, not {expected_type}"
+        elif not _shapes_match(expected_dims, found_dims):
+            yield f"its {role} '{name}' has shape [{', '.join(found_dims)}], not [{', '.join(expected_dims)}]"
+
+
+def _shapes_match(first: list[str], second: list[str]) -> bool:
+    """A shape that is not declared matches any, and a dynamic axis matches any size."""
+    if not first or not second:
+        return True
+    return len(first) == len(second) and all(a == b or _DYNAMIC in (a, b) for a, b in zip(first, second))
+
+
+def _type_and_dims(value: onnx.TypeProto) -> tuple[str, list[str]]:
+    """Spell out a declared type, as in `("float", ["?", "3"])` or `("sequence", [])`."""
     if not value.HasField("tensor_type"):
         return str(value.WhichOneof("value")).removesuffix("_type"), []
-    dims = [str(dim.dim_value) if dim.dim_value > 0 else "?" for dim in value.tensor_type.shape.dim]
-    return helper.tensor_dtype_to_string(value.tensor_type.elem_type).removeprefix("TensorProto.").lower(), dims
+    dims = [str(dim.dim_value) if dim.dim_value > 0 else _DYNAMIC for dim in value.tensor_type.shape.dim]
+    element_type = helper.tensor_dtype_to_string(value.tensor_type.elem_type)
+    return element_type.removeprefix("TensorProto.").lower(), dims

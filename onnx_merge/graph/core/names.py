@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 
 import onnx
 
-from .net import defined, subgraphs
+from .protos import defined, subgraphs
 
 
 class Namer:
-    """Gives each name out once, and numbers it from then on."""
+    """Gives out unique names. A stem that is taken gets a number: `x`, `x_1`, `x_2`."""
 
     def __init__(self, taken: Iterable[str]) -> None:
-        self._counts = dict.fromkeys(taken, 0)
+        self._counts = dict.fromkeys(taken, 0)  # name -> the last number that was tried for it
 
     def __call__(self, stem: str) -> str:
         name = stem
@@ -24,18 +24,24 @@ class Namer:
 
 
 def renamed(node: onnx.NodeProto, names: Mapping[str, str], fresh: Callable[[str], str] = str) -> onnx.NodeProto:
-    """A copy with other `names`. What its subgraphs define hides those, and is renamed by `fresh`."""
-    _rename(node := copy.deepcopy(node), names, fresh)
+    """Return a copy of a node in which values are renamed as `names` says, inside its subgraphs too.
+
+    A value that a subgraph defines hides an outer one of its name. It is renamed by `fresh`, which by default keeps it.
+    """
+    node = copy.deepcopy(node)
+    _rename(node, names, fresh)
     return node
 
 
 def _rename(node: onnx.NodeProto, names: Mapping[str, str], fresh: Callable[[str], str]) -> None:
-    for side in (node.input, node.output):
-        side[:] = [names.get(name, name) for name in side]
+    node.input[:] = [names.get(name, name) for name in node.input]
+    node.output[:] = [names.get(name, name) for name in node.output]
     for graph in subgraphs(node):
-        inner = {**names, **{name: fresh(name) for name in defined(graph)}}
+        inner_names = dict(names)
+        for name in defined(graph):
+            inner_names[name] = fresh(name)
         sparse = [tensor.values for tensor in graph.sparse_initializer]
         for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
-            value.name = inner.get(value.name, value.name)
-        for child in graph.node:
-            _rename(child, inner, fresh)
+            value.name = inner_names.get(value.name, value.name)
+        for inner in graph.node:
+            _rename(inner, inner_names, fresh)

@@ -11,12 +11,16 @@ from ..core.net import Net, Node
 from ..shapes.observed import Observed
 from ..shapes.terms import PRODUCTS, spell
 
+_WEIGHTED = {*PRODUCTS, ("", "Conv"), ("", "ConvTranspose"), ("", "Gemm"), ("com.microsoft", "Attention")}
+
 
 @dataclass(frozen=True)
 class Kernel:
+    """The layout of one node's weight, which converts between the stored array and the table."""
+
     weight: int  # which input of the node is the weight
-    in_axis: int
-    out_axis: int
+    in_axis: int  # the axis of the node's data that holds the input units
+    out_axis: int  # the axis of its output that holds the output units
     rank: int  # of the weight
     inputs_first: bool  # stored as [in, out]
     parts: int = 1  # Conv's `group`
@@ -24,45 +28,55 @@ class Kernel:
 
     @property
     def data(self) -> int:
+        """Which input of the node is the data."""
         return 1 - self.weight
 
     def blocks(self, raw: Array) -> Array:
-        """The stored weight as `[parts, out per part, in per part, taps]`; a view."""
+        """Return a view of the stored weight as `[parts, out per part, in per part, taps]`."""
         first, second = raw.shape[:2] if self.window.size else raw.shape[-2:]
         blocks = raw.reshape(self.parts, first // self.parts, second, self.window.taps)
         return blocks.swapaxes(1, 2) if self.inputs_first else blocks
 
     def from_blocks(self, blocks: Array) -> Array:
-        blocks = blocks.swapaxes(1, 2) if self.inputs_first else blocks
+        """Undo `blocks`."""
+        if self.inputs_first:
+            blocks = blocks.swapaxes(1, 2)
         return blocks.reshape(self._shape(self.parts * blocks.shape[1], blocks.shape[2]))
 
     def table(self, raw: Array) -> Array:
-        """The stored weight as `[out, in, taps]`, with zeros between the parts of a grouped Conv."""
+        """Return the stored weight as `[out, in, taps]`, with zeros between the parts of a grouped Conv."""
         blocks = self.blocks(raw)
         if self.parts == 1:
             return blocks[0]
-        parts, out, inner, taps = blocks.shape
-        table = np.zeros((parts, out, parts, inner, taps), raw.dtype)
+        parts, outputs, inputs, taps = blocks.shape
+        table = np.zeros((parts, outputs, parts, inputs, taps), raw.dtype)
         table[range(parts), :, range(parts)] = blocks
-        return table.reshape(parts * out, parts * inner, taps)
+        return table.reshape(parts * outputs, parts * inputs, taps)
 
     def from_table(self, table: Array) -> Array:
+        """Undo `table`. Entries between the parts of a grouped Conv are ignored."""
         if self.parts == 1:
             return self.from_blocks(table[None])
-        split = table.reshape(self.parts, len(table) // self.parts, self.parts, -1, table.shape[2])
-        return self.from_blocks(split[range(self.parts), :, range(self.parts)])
+        by_part = table.reshape(self.parts, len(table) // self.parts, self.parts, -1, table.shape[2])
+        return self.from_blocks(by_part[range(self.parts), :, range(self.parts)])
 
-    def stored_shape(self, out: int, inner: int) -> tuple[int, ...]:
-        first, second = (inner, out) if self.inputs_first else (out, inner)
-        return self._shape(first, second // self.parts)
+    def stored_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
+        """Return the shape in which a table of so many rows and columns is stored."""
+        if self.inputs_first:
+            return self._shape(inputs, outputs // self.parts)
+        return self._shape(outputs, inputs // self.parts)
 
     def _shape(self, first: int, second: int) -> tuple[int, ...]:
-        return (first, second, *self.window.size) if self.window.size else (*[1] * (self.rank - 2), first, second)
+        if self.window.size:
+            return (first, second, *self.window.size)
+        return (1,) * (self.rank - 2) + (first, second)
 
 
 def window_of(node: Node, size: tuple[int, ...]) -> Window:
-    """The window of a Conv, ConvTranspose or pool."""
-    attrs, ones, zeros = node.attrs, (1,) * len(size), (0,) * len(size)
+    """Return the window of a Conv, ConvTranspose or pool whose kernel has this `size`."""
+    attrs = node.attrs
+    ones = (1,) * len(size)
+    zeros = (0,) * len(size)
     auto_pad = attrs.get("auto_pad") or "NOTSET"
     if "output_shape" in attrs and auto_pad != "SAME_UPPER":
         auto_pad = "SAME_LOWER"  # ConvTranspose splits the padding that output_shape implies in this way
@@ -78,37 +92,72 @@ def window_of(node: Node, size: tuple[int, ...]) -> Window:
 
 
 def kernel_of(net: Net, seen: Observed, node: Node) -> Kernel | None:
-    """The layout of a node's weight, or None if it has no constant float weight."""
-    kind = node.domain, node.op
-    if kind not in (*PRODUCTS, ("", "Conv"), ("", "ConvTranspose"), ("", "Gemm"), ("com.microsoft", "Attention")):
+    """Return the layout of a node's weight, or None if it has no constant float weight."""
+    if (node.domain, node.op) not in _WEIGHTED or len(node.inputs) < 2:
         return None
-    if len(node.inputs) < 2:
+    constant_operands = [index for index in (0, 1) if net.constant(node.inputs[index])]
+    if len(constant_operands) != 1:
         return None
-    left, right = net.constant(node.inputs[0]), net.constant(node.inputs[1])
-    weight = right or left
-    if weight is None or (left and right) or not is_float(weight.dtype) or len(weight.shape) < 2 or not weight.size:
+    (index,) = constant_operands
+    weight = net.lazy(node.inputs[index])
+    if not is_float(weight.dtype) or len(weight.shape) < 2 or not weight.size:
         return None
-    rank = len(weight.shape)
-    if node.op in ("Conv", "ConvTranspose"):
-        window = window_of(node, weight.shape[2:])
-        return Kernel(1, 1, 1, rank, window.transposed, node.attrs.get("group", 1), window) if right else None
     if node.op == "Gemm":
-        a, b = bool(node.attrs.get("transA")), bool(node.attrs.get("transB"))
-        return Kernel(1, int(not a), 1, 2, not b) if right else Kernel(0, int(b), 0, 2, a)
-    if kind in PRODUCTS:
-        return _product_kernel(seen, node, int(right is not None))
-    return Kernel(1, 2, 2, 2, True) if right else None
+        return _gemm_kernel(node, index)
+    if (node.domain, node.op) in PRODUCTS:
+        return _product_kernel(seen, node, index)
+    if index != 1:
+        return None
+    if node.op == "Attention":
+        return Kernel(weight=1, in_axis=2, out_axis=2, rank=2, inputs_first=True)
+    window = window_of(node, weight.shape[2:])
+    return Kernel(
+        weight=1,
+        in_axis=1,
+        out_axis=1,
+        rank=len(weight.shape),
+        inputs_first=window.transposed,
+        parts=node.attrs.get("group", 1),
+        window=window,
+    )
 
 
-def _product_kernel(seen: Observed, node: Node, at: int) -> Kernel | None:
-    """Where the weight is one matrix, and the other axes keep their order. `restate.py` brings others to this form."""
+def _gemm_kernel(node: Node, index: int) -> Kernel:
+    """Return the layout for a Gemm whose weight is input `index`."""
+    trans_a = bool(node.attrs.get("transA"))
+    trans_b = bool(node.attrs.get("transB"))
+    if index == 1:
+        return Kernel(weight=1, in_axis=0 if trans_a else 1, out_axis=1, rank=2, inputs_first=not trans_b)
+    return Kernel(weight=0, in_axis=1 if trans_b else 0, out_axis=0, rank=2, inputs_first=trans_a)
+
+
+def _product_kernel(seen: Observed, node: Node, index: int) -> Kernel | None:
+    """Return the layout for a MatMul or Einsum whose weight is input `index`.
+
+    The weight must be one matrix, and the data's other axes must keep their order. `rewrites/canonical.py` brings
+    other products to this form. Axes go by their letters in the product's Einsum equation.
+    """
     shapes = [seen.shape[name] for name in node.inputs]
-    if (terms := spell(node, shapes)) is None or (roles := terms.roles(at)) is None or prod(shapes[at][:-2]) > 1:
+    terms = spell(node, shapes)
+    if terms is None:
         return None
-    (along, read, written), own, data = roles, terms.operands[at], terms.operands[1 - at]
-    unit = own[-2:].replace(read, "")
-    if len(read) > 1 or len(unit) > 1 or unit not in written or data.replace(read, "") != along:
+    roles = terms.roles(index)
+    if roles is None or prod(shapes[index][:-2]) > 1:
         return None
-    if shapes[at][own.index(read)] != shapes[1 - at][data.index(read)]:
+    batch_axes, summed, new_axes = roles
+    weight_axes = terms.operands[index]
+    data_axes = terms.operands[1 - index]
+    unit_axis = weight_axes[-2:].replace(summed, "")
+    if len(summed) > 1 or len(unit_axis) > 1 or unit_axis not in new_axes:
         return None
-    return Kernel(at, data.index(read), terms.result.index(unit), len(own), own[-2] == read)
+    if data_axes.replace(summed, "") != batch_axes:
+        return None
+    if shapes[index][weight_axes.index(summed)] != shapes[1 - index][data_axes.index(summed)]:
+        return None  # one of them is broadcast
+    return Kernel(
+        weight=index,
+        in_axis=data_axes.index(summed),
+        out_axis=terms.result.index(unit_axis),
+        rank=len(weight_axes),
+        inputs_first=weight_axes[-2] == summed,
+    )

@@ -8,33 +8,38 @@ import numpy as np
 from ...arrays import Array
 from ..core.aliases import Slot, Tie, alias, name_at
 from ..core.net import Net
-from ..units.tracer import Tracer
 from .layer import Layer
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Most have one use. Layers that read it transposed, as a tied decoder does, have another with the same `tie`."""
+    """A table with the layers that use it. Most have one use.
+
+    Layers that read the table transposed, as a tied decoder does, have another `Weight` with the same `tie`.
+    """
 
     sets: tuple[tuple[Layer, ...], ...]  # the uses; those of a set share their bias and normalisation too
     tie: Tie
 
     @property
     def uses(self) -> list[Layer]:
+        """All its layers, in the order of their keys."""
         return sorted((layer for uses in self.sets for layer in uses), key=lambda layer: layer.key)
 
     @property
     def lead(self) -> Layer:
+        """The first use, through which the table is read and written."""
         return self.sets[0][0]
 
     @property
     def shared(self) -> bool:
+        """Whether more than one layer reads it, in either direction."""
         return bool(self.tie.others)
 
     @property
     def two_way(self) -> bool:
         """Whether its columns are the rows of other layers."""
-        return len(self.tie.slots) > sum(map(len, self.sets))
+        return len(self.tie.slots) > sum(len(uses) for uses in self.sets)
 
     @property
     def uniform(self) -> bool:
@@ -42,19 +47,26 @@ class Weight:
         return len(self.sets) == 1 and not self.two_way
 
     def gains(self, net: Net) -> list[Array]:
-        """For each set, what it multiplies the rows of the table by."""
-        return [np.ones(1)] if self.uniform else [uses[0].scale(net) for uses in self.sets]
+        """Return, for each set, what it multiplies the rows of the table by: `[out]`, or `[1]` if `uniform`."""
+        if self.uniform:
+            return [np.ones(1)]
+        return [uses[0].scale(net) for uses in self.sets]
 
     def read(self, net: Net) -> tuple[Array, list[Array]]:
-        """The table, and each set's bias. Neither may be written to."""
-        table, bias = self.lead.read(net)
+        """Return the table `[out, in, taps]`, and each set's bias `[out]`. Neither may be written to.
+
+        The table of a `uniform` weight has its normalisation folded in. Any other is as stored; see `gains`.
+        """
+        table, lead_bias = self.lead.read(net)
         if not self.uniform:
-            table = self.lead.kernel.table(net.array(self.lead.weight_name(net)).astype(table.dtype, copy=False))
-        return table, [bias, *(uses[0].read(net)[1] for uses in self.sets[1:])]
+            stored = net.array(self.lead.weight_name(net))
+            table = self.lead.kernel.table(stored.astype(table.dtype, copy=False))
+        other_biases = [uses[0].read(net)[1] for uses in self.sets[1:]]
+        return table, [lead_bias, *other_biases]
 
     def write(self, net: Net, table: Array, biases: Sequence[Array], exact: bool = False) -> None:
-        """As `Layer.write`, for all uses."""
-        if self.shared:  # a trial, since the uses are written one by one
+        """Store a table and biases as `read` gives them, for all uses. See `Layer.write` for `exact`."""
+        if self.shared:  # The uses are written one by one, so try a copy first: an overflow must leave `net` as it was.
             self._write(net.copy(), table, biases, exact)
         self._write(net, table, biases, exact)
 
@@ -69,86 +81,80 @@ class Weight:
 
     def put(self, net: Net, table: Array, exact: bool = False) -> None:
         """Store a table as it is, whatever the gains."""
-        values, axes = self.lead.kernel.from_table(table), self.tie.axes(weight_slot(self.lead))
-        self.lead.put(net, self.tie.first, values.transpose(np.argsort(axes).tolist()) if axes else values, exact)
+        values = self.lead.kernel.from_table(table)
+        axes = self.tie.axes(weight_slot(self.lead))
+        if axes:
+            values = values.transpose(np.argsort(axes).tolist())
+        self.lead.put(net, self.tie.first, values, exact)
         self.tie.spread(net)
 
 
 def weight_slot(layer: Layer) -> Slot:
+    """Return the node input that holds a layer's weight."""
     return layer.key, layer.kernel.weight
 
 
 def _share_bias(net: Net, uses: Sequence[Layer]) -> None:
-    """Give the other uses the first one's bias, if that is new."""
-    if (slot := uses[0].bias_slot(net)) and (name := name_at(net, slot)) in net.origin:
-        for layer in uses[1:]:
-            if own := layer.bias_slot(net):
-                net.rewire(*own, name)
-                if "beta" in net.nodes[own[0]].attrs:
-                    net.set_attribute(own[0], "beta", net.nodes[slot[0]].attrs.get("beta"))
-            else:
-                net.insert_after(layer.key, "Add", name)
+    """Give the other uses the first one's bias, if that has been edited."""
+    first_slot = uses[0].bias_slot(net)
+    if first_slot is None or name_at(net, first_slot) not in net.origin:
+        return
+    bias = name_at(net, first_slot)
+    beta = net.nodes[first_slot[0]].attrs.get("beta")
+    for layer in uses[1:]:
+        slot = layer.bias_slot(net)
+        if slot is None:
+            net.insert_after(layer.key, "Add", bias)
+            continue
+        key, index = slot
+        net.rewire(key, index, bias)
+        if "beta" in net.nodes[key].attrs:
+            net.set_attribute(key, "beta", beta)
 
 
 def grouped[T](pairs: Iterable[tuple[Hashable, T]]) -> list[list[T]]:
-    """The items of equal keys, in the order they came."""
-    found: dict[Hashable, list[T]] = {}
+    """From pairs of a key and an item, return a list of the items of each key, in the order they came."""
+    groups: dict[Hashable, list[T]] = {}
     for key, item in pairs:
-        found.setdefault(key, []).append(item)
-    return list(found.values())
+        groups.setdefault(key, []).append(item)
+    return list(groups.values())
 
 
-def sides(net: Net, layer: Layer) -> tuple[int, int]:
-    """The axes of the weight's root that hold the layer's rows and its columns."""
+def root_axes(net: Net, layer: Layer) -> tuple[int, int]:
+    """Return the axes of the weight's root (see `Alias`) that hold the layer's rows and its columns."""
     axes = alias(net, layer.weight_name(net)).axes
     first, second = axes[:2] if layer.kernel.window.size else axes[-2:]
     return (second, first) if layer.kernel.inputs_first else (first, second)
 
 
 def find_weights(net: Net, layers: Collection[Layer]) -> dict[Layer, Weight]:
-    def table(layer: Layer) -> Hashable:
-        view, kernel = alias(net, layer.weight_name(net)), layer.kernel
-        taps = view.axes[2:] if kernel.window.size else None
-        return view.root, view.types, frozenset(sides(net, layer)), taps, kernel.parts, layer.affine
-
-    def ending(layer: Layer) -> Hashable:
-        node, tail = net.nodes[layer.key], [net.nodes[key] for key in layer.tail]
-        names = [node.input(2), *(name for part in tail for name in part.inputs)]
-        numbers = [node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0), *(x.attrs for x in tail if x.attrs)]
-        constants = [alias(net, name) for name in names if net.constant(name)]
-        return layer.out_rank - layer.kernel.out_axis, repr(numbers), *constants
-
-    found: dict[Layer, Weight] = {}
-    for family in grouped((table(layer), layer) for layer in layers):
-        tie = Tie.of(net, [weight_slot(layer) for layer in family])
-        for uses in grouped((sides(net, layer), layer) for layer in family):
-            sets = grouped((ending(layer), layer) for layer in uses)
-            found |= dict.fromkeys(uses, Weight(tuple(map(tuple, sets)), tie))
-    return {layer: found[layer] for layer in layers}
+    """Return the `Weight` of each layer. Layers that read one table in one direction get the same object."""
+    weights: dict[Layer, Weight] = {}
+    for tied in grouped((_table_signature(net, layer), layer) for layer in layers):
+        tie = Tie.of(net, [weight_slot(layer) for layer in tied])
+        for uses in grouped((root_axes(net, layer), layer) for layer in tied):
+            sets = grouped((_bias_signature(net, layer), layer) for layer in uses)
+            weight = Weight(tuple(tuple(alike) for alike in sets), tie)
+            weights |= dict.fromkeys(uses, weight)
+    return {layer: weights[layer] for layer in layers}
 
 
-def tie_units(t: Tracer, weights: dict[Layer, Weight]) -> None:
-    """Each row and each column of a weight is one unit in all its uses."""
-    for uses in grouped((weight.tie, layer) for layer, weight in weights.items() if weight.shared):
-        ends = [zip(sides(t.net, layer), (t.rows[layer.key], t.columns.get(layer.key))) for layer in uses]
-        for side in grouped((axis, (x, labels)) for x, pairs in zip(uses, ends) for axis, labels in pairs):
-            traced = [labels for _, labels in side if labels is not None]
-            for labels in traced[1:]:
-                t.tie(traced[0], labels)
-            if traced and (fixed := [layer for layer, labels in side if labels is None]):
-                t.freeze(traced[0], f"its weight is shared with {t.net.nodes[fixed[0].key]}, whose input is fixed")
+def _table_signature(net: Net, layer: Layer) -> Hashable:
+    """Return a value that is equal for layers that read one table, transposed or not."""
+    view = alias(net, layer.weight_name(net))
+    tap_axes = view.axes[2:] if layer.kernel.window.size else None
+    return view.root, view.types, frozenset(root_axes(net, layer)), tap_axes, layer.kernel.parts, layer.affine
 
 
-def find_ties(t: Tracer, unit: Array, weights: dict[Layer, Weight]) -> list[Tie]:
-    """Shared weights, their shared biases, and any other constant that several nodes read along the same units."""
-    net, distinct = t.net, list(dict.fromkeys(weights.values()))
-    biases = [[slot for x in uses if (slot := x.bias_slot(net))] for weight in distinct for uses in weight.sets]
-    refitted, cuts = {slot for slots in biases for slot in slots}, dict[Slot, tuple[Hashable, ...]]()
-    for cut in (cut for cut in t.cuts if (cut.key, cut.index) not in refitted):
-        places = tuple(np.trim_zeros(np.array(cut.labels.shape) - 1, "f").tolist())
-        cuts[cut.key, cut.index] = (*cuts.get((cut.key, cut.index), ()), places, unit[cut.labels].tobytes())
-    others = grouped(
-        ((alias(net, name), key), at) for at, key in cuts.items() if net.constant(name := name_at(net, at))
-    )
-    small = [Tie.of(net, slots) for slots in biases + others if slots[1:] and name_at(net, slots[0])]
-    return [*dict.fromkeys(weight.tie for weight in distinct if weight.shared), *small]
+def _bias_signature(net: Net, layer: Layer) -> Hashable:
+    """Return a value that is equal for layers that scale and shift their products alike."""
+    node = net.nodes[layer.key]
+    settings = [node.attrs.get("alpha", 1.0), node.attrs.get("beta", 1.0)]
+    operands = [node.input(2)]
+    for key in layer.tail:
+        follower = net.nodes[key]
+        operands += follower.inputs
+        if follower.attrs:
+            settings.append(follower.attrs)
+    constants = [alias(net, name) for name in operands if net.constant(name)]
+    return layer.out_rank - layer.kernel.out_axis, repr(settings), *constants

@@ -1,6 +1,7 @@
 """What follows a layer's output: a residual Add, an activation, the layers downstream."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from math import prod
 
 from ..core.net import Node
@@ -8,68 +9,102 @@ from ..ops import is_pointwise
 from ..units.groups import Structure
 from .layer import Layer
 
-_PASSING = ("Identity", "Dropout", "Reshape")
+_PASSING = ("Identity", "Dropout", "Reshape")  # may lie between a layer and its residual Add
+_NO_LAYER = -1  # below every key
+
+
+@dataclass(frozen=True)
+class _ResidualAdd:
+    skip: str  # the operand that bypasses the layer
+    output: str
 
 
 class Surroundings:
+    """Answers questions about the nodes after each layer of a structure."""
+
     def __init__(self, structure: Structure) -> None:
-        self._structure, self._users = structure, structure.trace.users
-        self._latest: dict[str, int] = {}  # value -> the key of the last layer that it depends on
-        for node in structure.net.nodes.values():
-            latest = (
-                node.key
-                if node.key in structure.layers
-                else max((self._latest.get(n, -1) for n in node.reads), default=-1)
-            )
-            self._latest |= dict.fromkeys(node.outputs, latest)
-
-    def _readers(self, name: str) -> list[Node]:
-        return [] if name in self._structure.net.outputs else [u for u in self._users.get(name, ()) if u.op != "Shape"]
-
-    def _residual(self, layer: Layer) -> tuple[str, str] | None:
-        """The other operand and the result of the Add that alone reads the layer, if the layer comes last."""
-        shape, name, axis = self._structure.seen.shape, layer.output, layer.kernel.out_axis
-        while len(readers := self._readers(name)) == 1 and readers[0].op in _PASSING:
-            after = readers[0].outputs[0]
-            if shape[after] != shape[name] and (axis != layer.out_rank - 1 or shape[after][-1:] != shape[name][-1:]):
-                return None
-            name = after
-        if len(readers) != 1 or readers[0].op != "Add" or len(others := set(readers[0].inputs) - {name}) != 1:
-            return None
-        (skip,) = others
-        dynamic = self._structure.seen.dynamic
-        alike = shape[skip] == shape[name] and dynamic[skip] == dynamic[name] and not self._structure.net.constant(skip)
-        return (skip, readers[0].outputs[0]) if alike and self._latest.get(skip, -1) < layer.key else None
+        self._net = structure.net
+        self._seen = structure.seen
+        self._layers = structure.layers
+        self._users = structure.trace.users
+        self._latest_layer: dict[str, int] = {}  # value -> the key of the last layer that it depends on
+        for node in self._net.nodes.values():
+            if node.key in self._layers:
+                latest = node.key
+            else:
+                latest = max((self._latest_layer.get(name, _NO_LAYER) for name in node.reads), default=_NO_LAYER)
+            self._latest_layer |= dict.fromkeys(node.outputs, latest)
 
     def skip_of(self, layer: Layer) -> str | None:
-        return found[0] if (found := self._residual(layer)) else None
+        """Return the value that a residual Add adds to the layer's output, if there is one."""
+        add = self._residual_add(layer)
+        return add.skip if add else None
 
     def sum_of(self, layer: Layer) -> str:
-        """The pre-activation, after the residual Add if there is one."""
-        return found[1] if (found := self._residual(layer)) else layer.output
+        """Return the layer's pre-activation, after the residual Add if there is one."""
+        add = self._residual_add(layer)
+        return add.output if add else layer.output
 
     def is_rectified(self, layer: Layer) -> bool:
+        """Whether only a Relu reads the layer's pre-activation."""
         return [reader.op for reader in self._readers(self.sum_of(layer))] == ["Relu"]
 
     def downstream(self, values: Collection[str]) -> set[Layer]:
+        """Return the layers whose input depends on the contents of these values."""
         reached = set(values)
-        for node in self._structure.net.nodes.values():
+        for node in self._net.nodes.values():
             if node.op != "Shape" and not reached.isdisjoint(node.reads):
                 reached.update(node.outputs)
-        return {layer for layer in self._structure.layers.values() if layer.input in reached}
+        return {layer for layer in self._layers.values() if layer.input in reached}
 
     def activation(self, layer: Layer) -> tuple[list[Node], str] | None:
-        """The nodes and the result of the function that is applied alike to every element of the layer's output."""
-        net, shape = self._structure.net, self._structure.seen.shape
-        inside, queue, nodes = {layer.output}, [layer.output], {}
-        for name in queue:
+        """Return the nodes and the result of the function that is applied alike to each element of the layer's output.
+
+        It may be written as several ops, as GELU often is. None if there is no such function, or if more than one of
+        its values is read from outside.
+        """
+        values = [layer.output]  # grows as the search goes on
+        keys: set[int] = set()
+        for name in values:
             for node in self._users.get(name, ()):
-                plain = all(n in inside or (net.constant(n) and prod(shape[n]) == 1) for n in node.reads)
-                if plain and is_pointwise(node) and node.key not in nodes:
-                    nodes[node.key] = node
-                    inside.add(node.outputs[0])
-                    queue.append(node.outputs[0])
-        exits = [name for name in queue if any(user.key not in nodes for user in self._readers(name))]
-        if len(exits) != 1 or exits[0] == layer.output or not self._structure.seen.is_float(exits[0]):
+                closed = all(read in values or self._is_scalar_constant(read) for read in node.reads)
+                if closed and is_pointwise(node) and node.key not in keys:
+                    keys.add(node.key)
+                    values.append(node.outputs[0])
+        exits = [name for name in values if any(reader.key not in keys for reader in self._readers(name))]
+        if len(exits) != 1 or exits[0] == layer.output or not self._seen.is_float(exits[0]):
             return None
-        return net.upstream(exits, lambda name: name == layer.output), exits[0]
+        return self._net.upstream(exits, lambda name: name == layer.output), exits[0]
+
+    def _is_scalar_constant(self, name: str) -> bool:
+        return self._net.constant(name) is not None and prod(self._seen.shape[name]) == 1
+
+    def _readers(self, name: str) -> list[Node]:
+        """Return the nodes that read the contents of a value. A graph output counts as having none."""
+        if name in self._net.outputs:
+            return []
+        return [user for user in self._users.get(name, ()) if user.op != "Shape"]
+
+    def _residual_add(self, layer: Layer) -> _ResidualAdd | None:
+        """Return the Add that alone reads the layer, if its other operand is computed before the layer."""
+        shape = self._seen.shape
+        units_come_last = layer.kernel.out_axis == layer.out_rank - 1
+        name = layer.output
+        readers = self._readers(name)
+        while len(readers) == 1 and readers[0].op in _PASSING:
+            after = readers[0].outputs[0]
+            keeps_units = shape[after] == shape[name] or (units_come_last and shape[after][-1:] == shape[name][-1:])
+            if not keeps_units:
+                return None
+            name = after
+            readers = self._readers(name)
+        if len(readers) != 1 or readers[0].op != "Add":
+            return None
+        others = set(readers[0].inputs) - {name}
+        if len(others) != 1:
+            return None
+        (skip,) = others
+        same_shape = shape[skip] == shape[name] and self._seen.dynamic[skip] == self._seen.dynamic[name]
+        if not same_shape or self._net.constant(skip) or self._latest_layer.get(skip, _NO_LAYER) >= layer.key:
+            return None
+        return _ResidualAdd(skip, readers[0].outputs[0])

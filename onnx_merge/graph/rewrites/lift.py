@@ -1,4 +1,4 @@
-"""Restates a net in float32 and in an opset that can add into scattered places, which gradients need."""
+"""Rewrites a net in float32 and in a recent opset. Gradients need both, and int8 needs the opset."""
 
 import copy
 from collections.abc import Iterable
@@ -9,67 +9,127 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ...arrays import Array, Lazy, is_float
 from ..core.builder import Builder
-from ..core.net import Net, Node, subgraphs
+from ..core.net import Net, Node
+from ..core.protos import STANDARD_DOMAINS, subgraphs
 
-LEAST_OPSET = 17
+LEAST_OPSET = 17  # its ops can add into scattered places, which gradients need
+_LEAST_IR_VERSION = 8  # goes with that opset
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 def single(x: Array) -> Array:
+    """Return a float array in float32, and any other as it is."""
     return x.astype(np.float32, copy=False) if is_float(x.dtype) else x
 
 
 def lift(net: Net, outputs: Iterable[str]) -> Net:
-    """The part of `net` that computes `outputs`. Its values keep their names."""
-    nodes = net.upstream(outputs, lambda name: net.constant(name) is not None)
-    b, shell = Builder(max(net.opset, LEAST_OPSET), "lifted"), copy.deepcopy(net.shell)
+    """Return a new net for the part of `net` that computes `outputs`. Its values keep their names.
+
+    Computed constants and the defaults of inputs become plain initializers.
+    """
+    nodes = _computing(net, outputs)
+    b = Builder(max(net.opset, LEAST_OPSET), "lifted")
     for node in nodes:
-        _restate(b, node, net.opset)
-    for function in shell.functions:
-        _restate_body(function, net.opset)
-    for holder in (shell, *shell.functions):
-        others = [entry for entry in holder.opset_import if entry.domain not in ("", "ai.onnx")]
-        holder.ClearField("opset_import")
-        holder.opset_import.extend([*others, helper.make_opsetid("", b.opset)])
-    for sparse in shell.graph.sparse_initializer:
-        _to_single(sparse.values)
-    shell.ir_version = max(shell.ir_version, 8)
-    stored = {name: _single(value) for node in nodes for name in node.reads if (value := net.held(name))}
-    lifted = Net(shell, b.nodes, stored | {name: Lazy.of(value) for name, value in b.constants.items()})
+        _lift_node(b, node, net.opset)
+    lifted = Net(_lifted_shell(net, b.opset), b.nodes, _initializers(net, nodes, b))
     lifted.inputs = net.inputs
     return lifted
 
 
-def _single(value: Lazy) -> Lazy:
-    return Lazy(value.shape, np.dtype(np.float32), lambda: single(value.read())) if is_float(value.dtype) else value
+def upgrade_opset(net: Net) -> Net:
+    """Return a lifted copy of a whole net, in which nodes keep their keys and inputs their defaults.
+
+    A node that becomes several leaves its key to the last. Computed constants become initializers.
+    """
+    nodes = _computing(net, net.outputs)
+    b = Builder(max(net.opset, LEAST_OPSET), "lifted")
+    upgraded = net.copy()
+    upgraded.keep_only(nodes)
+    for node in nodes:
+        first = len(b.nodes)
+        _lift_node(b, node, net.opset)
+        for proto in b.nodes[first:-1]:
+            upgraded.append(proto)
+        upgraded.set_node(node.key, b.nodes[-1])
+    upgraded.stored |= _initializers(net, nodes, b)
+    upgraded.shell = _lifted_shell(net, b.opset)
+    upgraded.opset = b.opset
+    upgraded.keep_only(upgraded.ordered())
+    return upgraded
 
 
-def _to_single(tensor: TensorProto) -> None:
+def _computing(net: Net, outputs: Iterable[str]) -> list[Node]:
+    """Return the nodes that compute `outputs` from the net's inputs and constants."""
+    return net.upstream(outputs, lambda name: net.constant(name) is not None)
+
+
+def _initializers(net: Net, nodes: list[Node], b: Builder) -> dict[str, Lazy]:
+    """Return the constants that some nodes read, in float32, and those that lifting them has added."""
+    stored = {}
+    for node in nodes:
+        for name in node.reads:
+            value = net.held(name)
+            if value:
+                stored[name] = _lazy_single(value)
+    return stored | {name: Lazy.of(value) for name, value in b.constants.items()}
+
+
+def _lifted_shell(net: Net, opset: int) -> onnx.ModelProto:
+    """Return a copy of the net's shell that imports `opset`, with its functions and sparse initializers lifted."""
+    shell = copy.deepcopy(net.shell)
+    for function in shell.functions:
+        _lift_body(function, net.opset)
+    for owner in (shell, *shell.functions):
+        others = [entry for entry in owner.opset_import if entry.domain not in STANDARD_DOMAINS]
+        owner.ClearField("opset_import")
+        owner.opset_import.extend([*others, helper.make_opsetid("", opset)])
+    for sparse in shell.graph.sparse_initializer:
+        _make_single(sparse.values)
+    shell.ir_version = max(shell.ir_version, _LEAST_IR_VERSION)
+    return shell
+
+
+def _lazy_single(value: Lazy) -> Lazy:
+    if not is_float(value.dtype):
+        return value
+    return Lazy(value.shape, np.dtype(np.float32), lambda: single(value.read()))
+
+
+def _make_single(tensor: TensorProto) -> None:
     tensor.CopyFrom(numpy_helper.from_array(single(numpy_helper.to_array(tensor)), tensor.name))
 
 
-def _restate(b: Builder, node: Node, opset: int) -> None:
-    """The builder turns attributes into inputs. What is left here are the changes of meaning."""
-    proto, inputs = copy.deepcopy(node.proto), list(node.inputs)
+def _lift_node(b: Builder, node: Node, opset: int) -> None:
+    """Add to the builder what a node of `opset` computes, in float32 and in the builder's opset."""
+    proto = copy.deepcopy(node.proto)
     for graph in subgraphs(proto):
-        _restate_body(graph, opset)
+        _lift_body(graph, opset)
     for attribute in proto.attribute:
-        if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in _OTHER_FLOATS:
+        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _OTHER_FLOATS:
             attribute.i = TensorProto.FLOAT
         elif attribute.t.data_type in _OTHER_FLOATS:
-            _to_single(attribute.t)
-    if node.domain or opset >= LEAST_OPSET or any(a.ref_attr_name for a in proto.attribute):
+            _make_single(attribute.t)
+    if node.domain or opset >= LEAST_OPSET or any(attribute.ref_attr_name for attribute in proto.attribute):
         b.nodes.append(proto)
-        return
-    attrs = dict(Node(0, proto).attrs)
-    if node.op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
-        shape, axis = b.Shape(inputs[0]), attrs.get("axis", 1)
-        b.Reshape(b.add(node.op, b.Flatten(inputs[0], axis=axis), axis=1), shape, outputs=node.outputs)
+    else:
+        _upgrade_node(b, Node(node.key, proto), opset)
+
+
+def _upgrade_node(b: Builder, node: Node, opset: int) -> None:
+    """Make up for the changes in an op's meaning since `opset`. The builder itself turns attributes into inputs."""
+    inputs = list(node.inputs)
+    attrs = dict(node.attrs)
+    if node.op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:  # they spanned all axes from `axis` on
+        shape = b.Shape(inputs[0])
+        rows = b.Flatten(inputs[0], axis=attrs.get("axis", 1))
+        b.Reshape(b.add(node.op, rows, axis=1), shape, outputs=node.outputs)
         return
     if node.op in ("Upsample", "Resize") and opset < 11:
-        inputs[1:1] = [""]
-        attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": ""}  # onnxruntime's old rounding
+        inputs.insert(1, "")  # roi
+        attrs["coordinate_transformation_mode"] = "asymmetric"
+        attrs["nearest_mode"] = ""  # onnxruntime's old rounding
     elif node.op == "RoiAlign" and opset < 16:
         attrs["coordinate_transformation_mode"] = "output_half_pixel"
     elif node.op == "Pad" and "value" in attrs:
@@ -81,17 +141,18 @@ def _restate(b: Builder, node: Node, opset: int) -> None:
     b.add(_RENAMED.get(node.op, node.op), *inputs, outputs=node.outputs, **attrs)
 
 
-def _restate_body(body: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
-    b = Builder(max(opset, LEAST_OPSET), f"lifted/{body.node[0].output[0] if body.node else ''}")
+def _lift_body(body: onnx.GraphProto | onnx.FunctionProto, opset: int) -> None:
+    """Lift a subgraph or a function in place."""
+    first_output = body.node[0].output[0] if body.node else ""
+    b = Builder(max(opset, LEAST_OPSET), f"lifted/{first_output}")
     for proto in body.node:
-        _restate(b, Node(0, proto), opset)
-    literals = [helper.make_node("Constant", [], [n], value=numpy_helper.from_array(x)) for n, x in b.constants.items()]
+        _lift_node(b, Node(0, proto), opset)
     body.ClearField("node")
     body.ClearField("value_info")
-    body.node.extend(literals + b.nodes)
+    body.node.extend(b.constant_nodes() + b.nodes)
     if isinstance(body, onnx.GraphProto):
         for tensor in body.initializer:
-            _to_single(tensor)
+            _make_single(tensor)
         for value in (*body.input, *body.output):
             if value.type.tensor_type.elem_type in _OTHER_FLOATS:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT

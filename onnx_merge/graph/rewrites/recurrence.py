@@ -1,6 +1,7 @@
 """An LSTM, GRU or RNN is read as two parts and written whole again, so that its input weights are a plain layer.
 
-The parts are a MatMul with its bias, and the op itself with an identity in the place of those weights: the *core*.
+The parts are a MatMul with its bias, which projects the input to all gates, and the *core*: the op itself, with an
+identity matrix in the place of those weights.
 """
 
 import copy
@@ -8,98 +9,162 @@ from math import prod
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from ...arrays import Array, Lazy
 from ..core.net import Net, Node
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-MARK = "/onnx_merge_gates"
+MARK = "/onnx_merge_gates"  # ends the name of the projection that a core reads
 MOST_GATES = 8192  # of all units and directions; the identity has the square
-_SPREADING = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Gather"}
+
+# The inputs of the three ops. A row is one gate of one unit.
+_DATA = 0
+_WEIGHT = 1  # [directions, rows, inputs]
+_RECURRENT_WEIGHT = 2  # [directions, rows, units]
+_BIAS = 3  # [directions, 2 × rows]: that of the input weights, and then that of the recurrent ones
+_INITIAL_STATES = (5, 6)
+_PEEPHOLES = 7
+
+# Their outputs hold only elements of their first input.
+_COPYING = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Gather"}
 
 
 def is_core(node: Node) -> bool:
-    return node.op in GATES and node.inputs[0].endswith(MARK)
+    """Whether a node is the recurrent part of an op that `parted` has split."""
+    return node.op in GATES and node.inputs[_DATA].endswith(MARK)
 
 
 def identity(like: Array) -> Lazy:
-    """It takes each direction's gates from the product with a weight `[directions, gates, any]`."""
-    (directions, rows, _), dtype = like.shape, like.dtype
+    """Return a core's input weights `[directions, rows, directions × rows]`, for a weight `[directions, rows, any]`.
+
+    They pick each direction's rows from the projection.
+    """
+    directions, rows, _ = like.shape
+    dtype = like.dtype
     shape = (directions, rows, directions * rows)
     return Lazy(shape, dtype, lambda: np.eye(directions * rows, dtype=dtype).reshape(shape))
 
 
 def parted(net: Net) -> Net | None:
-    """A net that stands in for the loaded one, whose constants must be known; None if it has no such op."""
-    users, stored, protos, wholes = net.users(), dict(net.stored), list[onnx.NodeProto](), {}
+    """Split the recurrent ops of a net that has been observed; None if it has none that can be split.
+
+    The net that is returned has new keys, counts as loaded, and must be observed before use.
+    """
+    users = net.users()
+    stored = dict(net.stored)
+    protos = []
+    originals = {}
     for node in net.nodes.values():
-        if node.domain or node.op not in GATES or not _is_plain(net, node, users):
+        if _can_split(net, node, users):
+            gates = net.fresh_name(f"{node.inputs[_WEIGHT]}_") + MARK
+            originals[gates] = node.proto
+            protos += _split(net, node, gates, stored)
+        else:
             protos.append(node.proto)
-            continue
-        weight, gates = net.array(node.inputs[1]), net.fresh_name(f"{node.inputs[1]}_") + MARK
-        wholes[gates], core, product = node.proto, copy.deepcopy(node.proto), f"{gates}/product"
-        stored[f"{gates}/weight"] = Lazy.of(np.ascontiguousarray(weight.reshape(-1, weight.shape[2]).T))
-        stored[f"{gates}/identity"] = identity(weight)
-        name, product = node.proto.name or node.inputs[1], product if node.input(3) else gates
-        protos.append(helper.make_node("MatMul", [node.inputs[0], f"{gates}/weight"], [product], name))
-        core.name, core.input[:2] = f"{name}/core", (gates, f"{gates}/identity")
-        if node.input(3):
-            own, rest = np.split(net.array(node.inputs[3]), 2, 1)
-            stored[f"{gates}/bias"] = Lazy.of(own.flatten())
-            stored[f"{gates}/rest"] = Lazy.of(np.concatenate([0 * own, rest], 1))
-            protos.append(helper.make_node("Add", [product, f"{gates}/bias"], [gates]))
-            core.input[3] = f"{gates}/rest"
-        for index in (index for index in (5, 6) if node.input(index) and _is_zero(net, node.inputs[index])):
-            core.input[index] = ""
-        core.output[0] = core.output[0] or f"{gates}/states"
-        protos.append(core)
-    if not wholes:
+    if not originals:
         return None
     result = net.stand_in(protos, stored)
-    result.recurrent = wholes
+    result.recurrent = originals
     result.read_at_load |= net.read_at_load
     return result
 
 
-def _is_plain(net: Net, node: Node, users: dict[str, list[Node]]) -> bool:
-    constant = all(net.constant(node.inputs[index]) for index in (1, 2, 3, 7) if node.input(index))
-    own = all(len(users[name]) == 1 for name in node.inputs[1:3])
-    return constant and own and not node.attrs.get("layout") and prod(net.array(node.inputs[2]).shape[:2]) <= MOST_GATES
+def _can_split(net: Net, node: Node, users: dict[str, list[Node]]) -> bool:
+    """Whether a node is a recurrent op in the default layout, with constant weights that no other node reads."""
+    if node.domain or node.op not in GATES or node.attrs.get("layout"):
+        return False
+    parameters = [node.input(index) for index in (_WEIGHT, _RECURRENT_WEIGHT, _BIAS, _PEEPHOLES)]
+    if not all(net.constant(name) for name in parameters if name):
+        return False
+    if any(len(users[node.inputs[index]]) > 1 for index in (_WEIGHT, _RECURRENT_WEIGHT)):
+        return False
+    return prod(net.lazy(node.inputs[_RECURRENT_WEIGHT]).shape[:2]) <= MOST_GATES
+
+
+def _split(net: Net, node: Node, gates: str, stored: dict[str, Lazy]) -> list[onnx.NodeProto]:
+    """Return the parts of a recurrent op, and add their constants to `stored`. The projection is named `gates`."""
+    name = node.proto.name or node.inputs[_WEIGHT]
+    weight = net.array(node.inputs[_WEIGHT])
+    stored[f"{gates}/weight"] = Lazy.of(np.ascontiguousarray(weight.reshape(-1, weight.shape[2]).T))
+    stored[f"{gates}/identity"] = identity(weight)
+    product = f"{gates}/product" if node.input(_BIAS) else gates
+    projection = [helper.make_node("MatMul", [node.inputs[_DATA], f"{gates}/weight"], [product], name)]
+
+    core = copy.deepcopy(node.proto)
+    core.name = f"{name}/core"
+    core.input[_DATA] = gates
+    core.input[_WEIGHT] = f"{gates}/identity"
+    if node.input(_BIAS):
+        input_bias, recurrent_bias = np.split(net.array(node.inputs[_BIAS]), 2, axis=1)
+        stored[f"{gates}/bias"] = Lazy.of(input_bias.flatten())
+        stored[f"{gates}/rest"] = Lazy.of(np.concatenate([0 * input_bias, recurrent_bias], axis=1))
+        projection.append(helper.make_node("Add", [product, f"{gates}/bias"], [gates]))
+        core.input[_BIAS] = f"{gates}/rest"
+    for index in _INITIAL_STATES:
+        if node.input(index) and _is_zero(net, node.inputs[index]):
+            core.input[index] = ""  # the default is zero too, and fits any width
+    core.output[0] = core.output[0] or f"{gates}/states"
+    return [*projection, core]
 
 
 def _is_zero(net: Net, name: str) -> bool:
-    while not net.constant(name) and (node := net.source(name)) and not node.domain:
+    """Whether a value holds only zeros, even if its shape depends on the input."""
+    while not net.constant(name):
+        node = net.source(name)
+        if node is None or node.domain:
+            return False
         if node.op == "ConstantOfShape":
-            return "value" not in node.attrs or not onnx.numpy_helper.to_array(node.attrs["value"]).any()
-        if node.op not in _SPREADING:
-            break
+            return "value" not in node.attrs or not numpy_helper.to_array(node.attrs["value"]).any()
+        if node.op not in _COPYING:
+            return False
         name = node.inputs[0]
-    return bool(net.constant(name)) and not net.array(name).any()
+    return not net.array(name).any()
 
 
 def joined(net: Net) -> Net:
-    """Undo `parted`, with any edits."""
-    if not (cores := [node for node in net.nodes.values() if is_core(node) and node.inputs[0] in net.recurrent]):
+    """Undo `parted`, with any edits. Each whole op takes the key of its core, and the projection is left unread."""
+    cores = [node for node in net.nodes.values() if is_core(node) and node.inputs[_DATA] in net.recurrent]
+    if not cores:
         return net
     net = net.copy()
     for core in cores:
-        whole, product, shift = net.recurrent[core.inputs[0]], net.nodes[net.producer[core.inputs[0]]], []
-        while product.op == "Add":
-            shift.append(product.inputs[1])
-            product = net.nodes[net.producer[product.inputs[0]]]
-        net.read_at_load = net.read_at_load | {*product.outputs}  # a new bias renames it, and it must not seem idle
-        if net.origin.keys().isdisjoint([*core.inputs, *shift, product.inputs[1]]):
-            net.set_node(core.key, whole)
-            continue
-        proto, shape = copy.deepcopy(core.proto), net.array(core.inputs[2]).shape[:2]
-        weight = np.ascontiguousarray(net.array(product.inputs[1]).T).reshape(*shape, -1)
-        proto.input[:2] = product.inputs[0], net.add_constant(whole.input[1], weight)
-        if shift:
-            bias: Array = net.array(core.inputs[3]).copy() if core.input(3) else np.zeros((shape[0], 2 * shape[1]))
-            bias[:, : shape[1]] = sum(net.array(name).reshape(shape) for name in shift)
-            name = whole.input[3] if core.input(3) else f"{whole.input[1]}_bias"
-            proto.input[3:4] = [net.add_constant(name, bias.astype(weight.dtype))]
-        proto.name, proto.output[0] = whole.name, whole.output[0]
-        net.set_node(core.key, proto)
+        original = net.recurrent[core.inputs[_DATA]]
+        matmul, biases = _projection(net, core)
+        net.read_at_load = net.read_at_load | {*matmul.outputs}  # a new bias renames it, and it must not seem idle
+        if net.origin.keys().isdisjoint([*core.inputs, *biases, matmul.inputs[1]]):
+            net.set_node(core.key, original)
+        else:
+            net.set_node(core.key, _edited_op(net, original, core, matmul, biases))
     return net
+
+
+def _projection(net: Net, core: Node) -> tuple[Node, list[str]]:
+    """Return the MatMul before a core, and the names of the biases that are added to its product."""
+    biases = []
+    node = net.nodes[net.producer[core.inputs[_DATA]]]
+    while node.op == "Add":
+        biases.append(node.inputs[1])
+        node = net.nodes[net.producer[node.inputs[0]]]
+    return node, biases
+
+
+def _edited_op(net: Net, original: onnx.NodeProto, core: Node, matmul: Node, biases: list[str]) -> onnx.NodeProto:
+    """Return one op that computes what the edited parts do, and add its input weights and bias to the net."""
+    directions, rows = net.lazy(core.inputs[_RECURRENT_WEIGHT]).shape[:2]
+    weight = np.ascontiguousarray(net.array(matmul.inputs[1]).T).reshape(directions, rows, -1)
+    proto = copy.deepcopy(core.proto)
+    proto.name = original.name
+    proto.output[0] = original.output[0]
+    proto.input[_DATA] = matmul.inputs[0]
+    proto.input[_WEIGHT] = net.add_constant(original.input[_WEIGHT], weight)
+    if biases:
+        if core.input(_BIAS):
+            bias = net.array(core.inputs[_BIAS]).copy()
+            replaces = original.input[_BIAS]
+        else:
+            bias = np.zeros((directions, 2 * rows))
+            replaces = f"{original.input[_WEIGHT]}_bias"
+        bias[:, :rows] = sum(net.array(name).reshape(directions, rows) for name in biases)
+        proto.input[_BIAS : _BIAS + 1] = [net.add_constant(replaces, bias.astype(weight.dtype))]  # it may be left out
+    return proto

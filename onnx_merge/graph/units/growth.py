@@ -1,28 +1,34 @@
 """Where narrowing would make a model larger: an edit copies a tensor that a node outside its tie still reads."""
 
-from ..core.export import export, storage_type
+from ..core.aliases import Slot
+from ..core.export import export
 from ..core.net import Net
+from ..core.storage import storage_type
 from ..layers.readers import new_biases, readers
 from .groups import Group, Structure
 
 COPIED = "narrowing it would copy a shared weight, and make the model larger"
 GROWS = "deleting its dead units would make the model larger"
 NAME_BYTES = 256  # for the names and shape arithmetic that one edit adds
+BIAS_BYTES = 8  # for one element of a new bias, in the widest float type
 
 
 def sharing(structure: Structure) -> dict[Group, set[Group]]:
-    """For each group that narrows a weight which must be copied, such as a slice of a packed one, all the others."""
-    found: dict[Group, set[Group]] = {}
-    by_use: dict[tuple[int, int], set[Group]] = {}
+    """Find the groups that narrow a weight which must be copied, such as a slice of a packed one.
+
+    Returns, for each such group, all the groups that narrow a copy of the same stored tensor, itself included.
+    """
+    groups_by_slot: dict[Slot, set[Group]] = {}
     for group in structure.groups:
         for layer in (*group.rows, *group.columns):
-            by_use.setdefault(structure.weights[layer].tie.first, set()).add(group)
-    for name, uses in readers(structure).items():
-        if len(uses) > 1 and structure.seen.is_float(name) and structure.seen.rank(name) > 1:
-            groups = {group for use in uses for group in by_use.get(use, ())}
+            groups_by_slot.setdefault(structure.weights[layer].tie.first, set()).add(group)
+    sharers: dict[Group, set[Group]] = {}
+    for name, slots in readers(structure).items():
+        if len(slots) > 1 and structure.seen.is_float(name) and structure.seen.rank(name) > 1:
+            groups = {group for slot in slots for group in groups_by_slot.get(slot, ())}
             for group in groups:
-                found.setdefault(group, set()).update(groups)
-    return found
+                sharers.setdefault(group, set()).update(groups)
+    return sharers
 
 
 def is_widened(structure: Structure, group: Group) -> bool:
@@ -32,12 +38,17 @@ def is_widened(structure: Structure, group: Group) -> bool:
 
 
 def excess(structure: Structure, net: Net) -> str | None:
-    """By how much an edited net outgrows the loaded one, if that is more than new biases, nodes and names explain."""
-    before, after = export(structure.net), export(net)
-    biases = sum(layer.units for layer in new_biases(structure))
-    added = len(net.nodes) - len(structure.net.nodes)
-    names = NAME_BYTES * (len(structure.layers) + max(len(structure.trace.edits), added))
-    old, new = (parts.weight_bytes + parts.model.ByteSize() for parts in (before, after))
-    if after.params > before.params + biases:
+    """Say by how much an edited net outgrows the loaded one; None if new biases, nodes and names explain it all."""
+    before = export(structure.net)
+    after = export(net)
+    bias_elements = sum(layer.units for layer in new_biases(structure))
+    if after.params > before.params + bias_elements:
         return f"from {before.params:,} to {after.params:,} parameters"
-    return f"from {old:,} to {new:,} bytes" if new > old + 8 * biases + names else None
+
+    added_nodes = len(net.nodes) - len(structure.net.nodes)
+    edits = len(structure.layers) + max(len(structure.trace.edits), added_nodes)
+    bytes_before = before.weight_bytes + before.model.ByteSize()
+    bytes_after = after.weight_bytes + after.model.ByteSize()
+    if bytes_after > bytes_before + BIAS_BYTES * bias_elements + NAME_BYTES * edits:
+        return f"from {bytes_before:,} to {bytes_after:,} bytes"
+    return None
