@@ -11,17 +11,18 @@ _MOVES = {"Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze",
 
 
 def normalised_values(net: Net, seen: Observed) -> set[str]:
-    """The outputs of layer and RMS norms, and what layers, activations and attention compute from those alone."""
+    """Return the outputs of layer and RMS norms, and what layers, activations and attention make of those alone."""
     bounded: set[str] = set()
-    shares: set[str] = set()  # outputs of a Softmax: a product with them is an average
+    probabilities: set[str] = set()  # outputs of a Softmax: a product with them is an average
     for node in net.ordered():
         inputs = [name for name in node.reads if seen.is_float(name) and not net.constant(name)]
         moves = not node.domain and node.op in _MOVES
-        averages = node.op == "MatMul" and node.inputs[0] in shares and node.inputs[1] in bounded
+        averages = node.op == "MatMul" and node.inputs[0] in probabilities and node.inputs[1] in bounded
+        passes_probabilities = (moves or node.op in ("Cast", "Where")) and probabilities.issuperset(inputs)
         if averages or node.op in _NORMS or _divides_by_deviation(net, seen, node):
             bounded.add(node.outputs[0])
-        elif node.op == "Softmax" or (inputs and (moves or node.op in ("Cast", "Where")) and shares.issuperset(inputs)):
-            shares.update(node.outputs)
+        elif node.op == "Softmax" or (inputs and passes_probabilities):
+            probabilities.update(node.outputs)
         elif inputs and bounded.issuperset(inputs) and (moves or is_mild(net, node) or has_weight(net, node)):
             bounded.update(node.outputs)
     return bounded

@@ -18,11 +18,11 @@ _FUSED = {"Conv", "ConvTranspose", "Gemm", "AveragePool", "Softmax"}
 
 def add_fences(net: Net, seen: Observed, static: set[str]) -> None:
     """Put an op that changes nothing before each float node at risk. `static` holds the int8 Convs' outputs."""
-    below = set(static)
+    downstream = set(static)
     for node in net.ordered():
-        if below.isdisjoint(node.reads) and not _follows_rounding(net, node):
+        if downstream.isdisjoint(node.reads) and not _follows_rounding(net, node):
             continue
-        below.update(node.outputs)
+        downstream.update(node.outputs)
         if node.domain or node.outputs[0] in static:
             continue
         if node.op == "Resize" or (node.op == "Pad" and node.input(3)):
@@ -32,6 +32,7 @@ def add_fences(net: Net, seen: Observed, static: set[str]) -> None:
 
 
 def _follows_rounding(net: Net, node: Node) -> bool:
+    """Whether a node's first input comes from a DequantizeLinear, as onnxruntime's optimiser sees it."""
     source = net.source(node.input(0))
     while source and source.op in _CROSSED:
         source = net.source(source.inputs[0])
@@ -39,8 +40,9 @@ def _follows_rounding(net: Net, node: Node) -> bool:
 
 
 def _keep_layout(net: Net, seen: Observed, node: Node) -> None:
-    """Int8 Convs run with their channels last, and onnxruntime carries that layout on through the ops after them.
+    """Put an Einsum that changes nothing before a Resize or Pad, so that its channels stay first.
 
+    Int8 Convs run with their channels last, and onnxruntime carries that layout on through the ops after them.
     In doing so it overlooks the `axes` of a Resize or Pad, which then fails or works along the wrong axes. It carries
     nothing through an Einsum. That has few types, so it goes before any Cast to another.
     """

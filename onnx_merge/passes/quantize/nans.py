@@ -55,19 +55,23 @@ def keeps_samples(net: Net, seen: Observed, node: Node) -> bool:
     if node.op in ("Concat", "Split"):
         return node.attrs.get("axis", 0) % len(shape) != 0
     if node.op in ("Slice", "ReduceMean"):
-        axes = node.attrs.get("axes") or seen.values(node.input(3 if node.op == "Slice" else 1)) or [0]
-        return all(axis % len(shape) for axis in axes)
+        axes_input = node.input(3 if node.op == "Slice" else 1)
+        axes = node.attrs.get("axes") or seen.values(axes_input) or [0]  # unknown axes may include the first
+        return all(axis % len(shape) != 0 for axis in axes)
     if node.op in ("Resize", "Pad"):
-        return shape[0] == seen.shape[node.inputs[0]][0] > 0 and (node.op == "Pad" or not node.input(1))
+        keeps_count = shape[0] == seen.shape[node.inputs[0]][0] > 0
+        crops = node.op == "Resize" and bool(node.input(1))  # it has a region of interest
+        return keeps_count and not crops
     return node.op in _SPATIAL
 
 
 def _computed(net: Net, seen: Observed, node: Node) -> list[str]:
-    """The float inputs that are no constants."""
+    """Return a node's float inputs that are not constants."""
     return [name for name in node.reads if seen.is_float(name) and not net.constant(name)]
 
 
 def _keeps_rank(net: Net, seen: Observed, node: Node) -> bool:
+    """Whether a node gives float32 tensors with as many axes as each of its computed inputs has."""
     if not all(seen.dtype.get(name) == np.float32 for name in node.outputs):
         return False
     rank = seen.rank(node.outputs[0])
@@ -77,7 +81,7 @@ def _keeps_rank(net: Net, seen: Observed, node: Node) -> bool:
 def plan_checks(
     net: Net, seen: Observed, static: Collection[int], calibrated: Collection[int], judged: Collection[str]
 ) -> dict[str, list[Check]]:
-    """The values at which NaN is put back, each with the checks to add to it.
+    """Return the values at which NaN is put back, each with the checks to add to it.
 
     `static` holds the keys of the nodes that take and give 8 bits, and `calibrated` those of the MatMuls whose input
     is rounded to a calibrated grid.

@@ -34,8 +34,9 @@ _KINDS = {
 
 
 def check(structure: Structure) -> None:
-    """Raises where int8 cannot apply."""
-    net, floats = structure.net, {dtype.name for dtype in structure.seen.dtype.values() if is_float(dtype)}
+    """Raise a ModelError, with the remedy, where int8 cannot apply to a model."""
+    net = structure.net
+    floats = {dtype.name for dtype in structure.seen.dtype.values() if is_float(dtype)}
     others = " and ".join(sorted(floats - {"float32"}))
     if any(map(is_quantised, net.nodes.values())):
         raise ModelError("the model is already quantised; pass its float original, or leave --quantize out")
@@ -51,14 +52,21 @@ def check(structure: Structure) -> None:
 
 
 class Quantiser:
+    """Knows what int8 would cost and save in each layer of one net, and writes the best choice for a given loss."""
+
     def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str]) -> None:
-        """`net` is float and finished. A layer stays float if a pattern in `keep` matches it or the group it writes."""
+        """Calibrate and measure `net`, which is float and finished.
+
+        A layer stays float if a pattern in `keep` matches it or the group that it writes.
+        """
         fitting = stats.fitting
         self._float = net
         self._judged = {*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)}
-        self._net, self._seen, names = prepare(net, fitting.runner, self._judged)
+        prepared = prepare(net, fitting.runner, self._judged)
+        self._net = prepared.net
+        self._seen = prepared.seen
         sites = find_sites(self._net, self._seen, self._judged)
-        self._layers = {site.node: names[site.node.outputs[0]] for site in sites if site.weight}
+        self._layers = {site.node: prepared.names[site.node.key] for site in sites if site.weight}
         self._reasons: dict[Node, str] = {}  # why a layer computes in float at any loss
         sites = self._allowed(sites, stats.structure, keep)
         # Synthetic inputs say too little of the range of real ones. One row is scaled at little cost.
@@ -69,17 +77,24 @@ class Quantiser:
         # An inner value that stood in for a missing gradient may have gone with its block.
         terms = {name: term for name, term in fitting.loss.terms.items() if name in self._net.producer}
         fitting = replace(fitting, loss=replace(fitting.loss, terms=terms))
-        self._grids, losses = measure(fitting, self._net, sites, bounded) if sites else (Grids(), Losses())
-        known = self._grids.static.keys()
-        sites = [site for site in sites if site.scheme is not Scheme.STATIC or known >= set(site.rounds)]
+        self._grids = Grids()
+        losses = Losses()
+        if sites:
+            self._grids, losses = measure(fitting, self._net, sites, bounded)
+        # A value that was zero on every sample has no grid, so the static sites around it stay float.
+        with_grid = self._grids.static.keys()
+        sites = [site for site in sites if site.scheme is not Scheme.STATIC or with_grid >= set(site.rounds)]
         self._chooser = Chooser(self._net, self._seen, sites, self._grids.calibrated, losses)
 
     def predict(self, loss: float) -> float:
-        """What `apply` would add to the loss. At infinity, that of quantising everything."""
+        """Return what `apply` would add to the loss. At infinity, that of quantising everything."""
         return self._chooser.within(loss).loss
 
     def apply(self, loss: float) -> tuple[Net, list[Action]]:
-        """The fastest net that is predicted to add at most `loss`; the float net itself if no layer can be int8."""
+        """Return the fastest net that is predicted to add at most `loss`, and the lines for the report.
+
+        That is the float net itself if no layer can be int8.
+        """
         announce("Quantising")
         choice = self._chooser.within(loss)
         schemes = {site.node: site.scheme for site in choice.sites if site.weight}
@@ -96,7 +111,7 @@ class Quantiser:
         return rewrite(self._net, self._seen, choice, self._grids, self._judged), actions
 
     def _allowed(self, sites: list[Site], structure: Structure, keep: Sequence[str]) -> list[Site]:
-        """Without the layers that `keep` names, and those whose constants are not all finite."""
+        """Return the sites without the layers that `keep` names, and without those whose constants are not all finite."""
         named = {*keep}
         for group in structure.groups:
             if any(map(group.matches, keep)):
@@ -110,7 +125,7 @@ class Quantiser:
         return [site for site in sites if site.node not in self._reasons]
 
     def _worthwhile(self, sites: list[Site], bounded: set[str]) -> list[Site]:
-        """The sites that make the net fastest. Each other layer may still have its weight stored in 8 bits."""
+        """Return the sites that make the net fastest. Each other layer may still have its weight stored in 8 bits."""
         fastest = Chooser(self._net, self._seen, sites, bounded, Losses()).within(np.inf).sites
         slower = [site for site in sites if site.weight and site not in fastest]
         self._reasons |= {site.node: "for speed" for site in slower}

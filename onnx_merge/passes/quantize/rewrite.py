@@ -13,7 +13,7 @@ from ...graph.shapes.observed import Observed
 from .choose import Choice
 from .fences import add_fences
 from .nans import Check, plan_checks
-from .prepare import rebuilt
+from .prepare import drop_unused
 from .rounding import TINY, Grid, round_weight, row_grid
 from .sensitivity import Grids
 from .sites import MOVING, Scheme, Site
@@ -22,13 +22,12 @@ MOST_BIAS = 2**30  # in int32, which leaves as much again for the sum of the pro
 
 
 def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Collection[str]) -> Net:
-    """The int8 form of a prepared net. The values that remain keep their names, and stay float."""
+    """Return the int8 form of a prepared net. The values that remain keep their names, and stay float."""
     sites = {site.node.key: site for site in choice.sites}
     replaced = {node.key for site in choice.sites for node in site.nodes}
     static = {node.key for site in choice.sites if site.scheme is Scheme.STATIC for node in site.nodes}
-    calibrated = {
-        key for key, site in sites.items() if site.scheme is Scheme.PRODUCT and site.rounds[0] in choice.calibrated
-    }
+    products = [site for site in choice.sites if site.scheme is Scheme.PRODUCT]
+    calibrated = {site.node.key for site in products if site.rounds[0] in choice.calibrated}
     checks = plan_checks(net, seen, static, calibrated, judged)
 
     writer = _Writer(net.copy(), grids)
@@ -56,6 +55,7 @@ class _Writer:
         self._integers: dict[str, tuple[str, Grid]] = {}  # the uint8 form of each static site's output
 
     def write(self, site: Site, calibrated: bool) -> None:
+        """Write one site. A MatMul that is `calibrated` rounds its input to a fixed grid, and not row by row."""
         if site.scheme is Scheme.STATIC:
             self._static(site)
         elif site.scheme is Scheme.PRODUCT:
@@ -79,11 +79,16 @@ class _Writer:
             b.Add(finite[name], b.Sub(total, total), outputs=[name])
 
     def finished(self) -> Net:
+        """Return a new net of the nodes that have been written."""
         constants = {name: Lazy.of(value) for name, value in self.b.constants.items()}
-        return rebuilt(self._net, self.b.nodes, constants | self._weights)
+        net = Net(self._net.shell, self.b.nodes, self._net.stored | constants | self._weights)
+        net.derived = dict(self._net.derived)
+        net.defaults = self._net.defaults
+        drop_unused(net)
+        return net
 
     def _static(self, site: Site) -> None:
-        """DequantizeLinear, the float op and QuantizeLinear, which onnxruntime fuses."""
+        """Write DequantizeLinear, the float op and QuantizeLinear, which onnxruntime fuses."""
         b = self.b
         node = site.node
         inputs = list(node.inputs)
@@ -105,14 +110,14 @@ class _Writer:
             self._integers[name] = whole, grid
 
     def _integer(self, name: str) -> tuple[str, Grid]:
-        """The uint8 form of a static site's input, and its grid."""
+        """Return the uint8 form of a static site's input, and its grid."""
         if name in self._integers:
             return self._integers[name]
         grid = self._grids.static[name]
         return self.b.QuantizeLinear(name, *_operands(grid)), grid
 
     def _conv_constants(self, site: Site, grid: Grid) -> list[str]:
-        """The dequantised weight, and bias if any, of a Conv whose input lies on `grid`.
+        """Return the dequantised weight, and bias if any, of a Conv whose input lies on `grid`.
 
         The kernel adds the bias in steps of the input's times the weight's. A channel with almost no weights takes
         coarser steps, so that its bias fits.
@@ -128,7 +133,7 @@ class _Writer:
         return names
 
     def _product(self, site: Site, calibrated: bool) -> None:
-        """MatMulInteger, Cast and Mul, which onnxruntime fuses, with the Add of a bias that follows directly."""
+        """Write MatMulInteger, Cast and Mul, which onnxruntime fuses, with the Add of a bias that follows directly."""
         b = self.b
         x = site.node.inputs[0]
         y = site.node.outputs[0]
@@ -150,7 +155,7 @@ class _Writer:
             b.Mul(product, b.Add(scale, b.Sub(total, total)), outputs=[y])
 
     def _row_scale(self, x: str, zero: int) -> str:
-        """The least number that each row can be divided by, so that it fits the `row_grid` of this zero point."""
+        """Return the least number that each row can be divided by to fit the `row_grid` of this zero point."""
         b = self.b
         bounds = [b.ReduceMax(x, axes=[-1]), TINY]
         if zero:
@@ -158,20 +163,24 @@ class _Writer:
         return b.Max(*bounds)
 
     def _table(self, site: Site) -> None:
+        """Write a Gather from the int8 table, so that only the rows that it picks are dequantised."""
         table, step = self._weight(site)
         rows = self._net.fresh_name(f"{site.node.outputs[0]}_int8")
         self._copy(site.node, [table, site.node.inputs[1]], [rows])
         self.b.DequantizeLinear(rows, step.reshape(()), np.int8(0), outputs=site.node.outputs)
 
     def _stored(self, site: Site) -> None:
-        """onnxruntime computes a Cast and a Mul of constants once, on loading, and a DequantizeLinear in every run."""
+        """Write a float op whose weight is restored from int8 by a Cast and a Mul.
+
+        onnxruntime computes those once, on loading, whereas it would run a DequantizeLinear every time.
+        """
         whole, steps = self._weight(site)
         inputs = list(site.node.inputs)
         inputs[1] = self.b.Mul(self.b.Cast(whole, to=TensorProto.FLOAT), steps)
         self._copy(site.node, inputs, site.node.outputs)
 
     def _weight(self, site: Site, least: Array | float = 0.0) -> tuple[str, Array]:
-        """The name of a site's weight in int8, and its steps."""
+        """Return the name of a site's weight in int8, and its steps, of which none is below `least`."""
         whole, steps = round_weight(self._net.array(site.weight), site.channel_axis, site.levels, least)
         key = (site.weight, steps.shape, steps.tobytes())
         if key not in self._rounded:
@@ -187,5 +196,5 @@ class _Writer:
 
 
 def _operands(grid: Grid) -> tuple[np.float32, np.uint8]:
-    """The scale and zero point of a QuantizeLinear or DequantizeLinear."""
+    """Return the scale and zero point of a QuantizeLinear or DequantizeLinear."""
     return np.float32(grid.step), np.uint8(grid.zero)

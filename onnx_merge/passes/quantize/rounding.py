@@ -21,12 +21,12 @@ class Grid:
 
     @classmethod
     def spanning(cls, low: float, high: float) -> Grid:
-        """The grid from `low <= 0` to `high >= 0`."""
+        """Return the grid from `low <= 0` to `high >= 0`."""
         step = max((high - low) / 255, TINY)
         return cls(step, round(-low / step))
 
     def error(self, x: Array) -> Array:
-        """What a QuantizeLinear and its DequantizeLinear add to `x`."""
+        """Return what a QuantizeLinear and its DequantizeLinear add to `x`."""
         error = np.asarray(x * np.float32(1 / self.step))
         np.rint(error, out=error)
         np.clip(error, -self.zero, 255 - self.zero, out=error)
@@ -36,12 +36,12 @@ class Grid:
 
 
 def row_grid(zero: int) -> Grid:
-    """The grid that ends at 1, for rows that have been divided by their own scale."""
+    """Return the grid that ends at 1, for rows that have been divided by their own scale."""
     return Grid(1 / (255 - zero), zero)
 
 
 def row_error(x: Array, zero: int) -> Array:
-    """What rounding adds to `x`, where each row along the last axis has the least scale that clips none of it."""
+    """Return what rounding adds to `x`, where each row along the last axis has the least scale that clips nothing."""
     scale = x.max(-1, keepdims=True, initial=TINY)
     if zero:
         scale = np.maximum(scale, x.min(-1, keepdims=True, initial=0) * np.float32(1 - 255 / zero))
@@ -49,7 +49,7 @@ def row_error(x: Array, zero: int) -> Array:
 
 
 def round_weight(weight: Array, axis: int | None, levels: int, least: Array | float = 0.0) -> tuple[Array, Array]:
-    """The weight as int8 in ±`levels`, and the float32 steps that it is multiplied by, shaped to broadcast.
+    """Return the weight as int8 in ±`levels`, and the float32 steps that it is multiplied by, shaped to broadcast.
 
     There is a step for each channel along `axis`, or one for all. No step is below `least`.
     """

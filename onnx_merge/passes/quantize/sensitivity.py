@@ -18,8 +18,9 @@ from ...runtime.samples import Batch
 from .rounding import Grid, round_weight, row_error
 from .sites import Scheme, Site
 
-SAMPLES = 64, 512  # the least, if there are so many, and the most
-WORK = 5e10  # buys more than the least
+LEAST_SAMPLES = 64  # to measure on, if there are so many
+MOST_SAMPLES = 512
+WORK = 5e10  # in the units of `Runner.cost`; a model that is cheap to run gets more samples than the least
 CLIPS = 1.0, 0.7, 0.5, 0.35  # the shares of a static value's largest magnitude that its grid may end at
 HEADROOM = 1.25  # of a MatMul's calibrated grid, beyond the values seen
 LEAST_ZERO = 32  # levels on each side of zero, for rows that may have either sign
@@ -29,14 +30,16 @@ Rounding = tuple[Scheme, str]  # of a value
 
 @dataclass
 class Grids:
-    static: dict[str, Grid] = field(default_factory=dict)
+    """How each value would be rounded, by its name."""
+
+    static: dict[str, Grid] = field(default_factory=dict)  # of the values around Convs
     calibrated: dict[str, Grid] = field(default_factory=dict)  # of the bounded inputs of MatMuls
     row_zeros: dict[str, int] = field(default_factory=dict)  # of all inputs of MatMuls, with a scale for each row
 
 
 @dataclass
 class Losses:
-    """Of one sample. What has not been measured is 0."""
+    """What each rounding would add to the loss of one sample. What has not been measured is 0."""
 
     weights: dict[Site, float] = field(default_factory=lambda: defaultdict(float))
     values: dict[Rounding, float] = field(default_factory=lambda: defaultdict(float))  # a value's sites share its loss
@@ -50,9 +53,10 @@ class _Extent:
     low: float = 0.0
     high: float = 0.0
     below: float = 0.0  # the sum over rows of the share of their span that lies below zero
-    rows: int = 0
+    rows: int = 0  # those that were not all zero
 
     def widen(self, x: Array, by_rows: bool) -> None:
+        """Take in one batch of the value. Unless `by_rows`, the whole batch counts as one row."""
         axis = -1 if by_rows else None
         lows = x.min(axis, initial=0)
         highs = x.max(axis, initial=0)
@@ -66,26 +70,74 @@ class _Extent:
         self.rows += int(varied.sum())
 
     def grid(self, share: float) -> Grid:
-        """Cut at a share of the largest magnitude."""
+        """Return the grid that is cut off at a share of the largest magnitude."""
         bound = share * max(-self.low, self.high)
         return Grid.spanning(max(self.low, -bound), min(self.high, bound))
 
     def row_zero(self) -> int:
+        """Return the zero point that suits the average row."""
         below = self.below / self.rows if self.rows else 0.5
         return int(np.clip(round(255 * below), LEAST_ZERO, 255 - LEAST_ZERO))
 
 
-def measure(fitting: Fitting, net: Net, sites: Sequence[Site], bounded: Collection[str]) -> tuple[Grids, Losses]:
-    """A forward pass finds the grids, and a backward pass the losses.
+@dataclass(frozen=True)
+class _Probe:
+    """A float net with further values, from which the effect of each rounding can be read."""
 
-    A value that was empty or zero on every sample gets no calibrated grid, since nothing is known of its size.
+    net: Net
+    input_copies: dict[str, str]  # an input of MatMuls -> their own copy, since a skip around them is not rounded
+    weight_errors: dict[Site, str]  # the value that holds what rounding a site's weight adds to its output
+
+
+def measure(fitting: Fitting, net: Net, sites: Sequence[Site], bounded: Collection[str]) -> tuple[Grids, Losses]:
+    """Find the grids of some sites in a forward pass, and the loss of each rounding in a backward pass.
+
+    The input of a MatMul gets a calibrated grid only if it is `bounded`. A value that was empty or zero on every
+    sample gets none, since nothing is known of its size.
     """
     runner = fitting.runner
-    samples = fitting.samples[: int(np.clip(WORK / runner.cost, *SAMPLES))]
+    samples = fitting.samples[: int(np.clip(WORK / runner.cost, LEAST_SAMPLES, MOST_SAMPLES))]
     batches = runner.batches(samples, max(1, runner.backward_size // 2))
     extents, seeds = _calibrate(fitting, net, sites, batches)
+    grids, candidates = _find_grids(net, extents, bounded)
+
+    probe = _build_probe(net, sites)
+    rounded = [*candidates, *probe.input_copies.values()]
+    roots = {*rounded, *(site.node.outputs[0] for site in probe.weight_errors)}
+    fetched = [*rounded, *probe.weight_errors.values()]
+    backward = Backward(runner.engine, probe.net, list(fitting.loss.terms), roots, values=fetched)
+    losses = Losses()
+    candidate_losses = {name: np.zeros(len(CLIPS)) for name in candidates}
+    for batch, seed in zip(track("Measuring sensitivity", batches), seeds):
+        gradients, values = backward.run(batch.read() | {name: x.read() for name, x in seed.items()})
+        for name in gradients.keys() & candidates.keys():
+            effects = [_effect(gradients[name], grid.error(values[name]), batch.size, 1) for grid in candidates[name]]
+            candidate_losses[name] += np.array(effects) / len(samples)
+        for name, copy in probe.input_copies.items():
+            if copy not in gradients:
+                continue
+            error = row_error(values[copy], grids.row_zeros[name])
+            losses.values[Scheme.PRODUCT, name] += _effect(gradients[copy], error, batch.size, -1) / len(samples)
+            if name in grids.calibrated:
+                error = grids.calibrated[name].error(values[copy])
+                losses.calibrated[name] += _effect(gradients[copy], error, batch.size, -1) / len(samples)
+        for site, error_name in probe.weight_errors.items():
+            output = site.node.outputs[0]
+            if output in gradients:
+                axis = 1 if site.node.op == "Conv" else -1
+                losses.weights[site] += _effect(gradients[output], values[error_name], batch.size, axis) / len(samples)
+    for name, loss_by_grid in candidate_losses.items():
+        grids.static[name] = candidates[name][loss_by_grid.argmin()]
+        losses.values[Scheme.STATIC, name] = float(loss_by_grid.min())
+    return grids, losses
+
+
+def _find_grids(
+    net: Net, extents: dict[Rounding, _Extent], bounded: Collection[str]
+) -> tuple[Grids, dict[str, list[Grid]]]:
+    """Return the grids of the MatMuls' inputs, and for each static value a candidate grid for each of the `CLIPS`."""
     grids = Grids()
-    options: dict[str, list[Grid]] = {}
+    candidates = {}
     for (scheme, name), extent in extents.items():
         if scheme is Scheme.PRODUCT:
             source = net.source(name)
@@ -93,42 +145,14 @@ def measure(fitting: Fitting, net: Net, sites: Sequence[Site], bounded: Collecti
             if extent.rows and name in bounded:
                 grids.calibrated[name] = Grid.spanning(HEADROOM * extent.low, HEADROOM * extent.high)
         elif extent.rows:
-            options[name] = [extent.grid(share) for share in CLIPS]
-
-    probe, copies, changes = _probed(net, sites)
-    rounded = [*options, *copies.values()]
-    roots = {*rounded, *(site.node.outputs[0] for site in changes)}
-    backward = Backward(runner.engine, probe, list(fitting.loss.terms), roots, values=[*rounded, *changes.values()])
-    losses = Losses()
-    option_losses = {name: np.zeros(len(CLIPS)) for name in options}
-    for batch, seed in zip(track("Measuring sensitivity", batches), seeds):
-        g, values = backward.run(batch.read() | {name: x.read() for name, x in seed.items()})
-        for name in g.keys() & options.keys():
-            effects = [_effect(g[name], grid.error(values[name]), batch.size, 1) for grid in options[name]]
-            option_losses[name] += np.array(effects) / len(samples)
-        for name, own in copies.items():
-            if own not in g:
-                continue
-            error = row_error(values[own], grids.row_zeros[name])
-            losses.values[Scheme.PRODUCT, name] += _effect(g[own], error, batch.size, -1) / len(samples)
-            if name in grids.calibrated:
-                error = grids.calibrated[name].error(values[own])
-                losses.calibrated[name] += _effect(g[own], error, batch.size, -1) / len(samples)
-        for site, change in changes.items():
-            if site.node.outputs[0] in g:
-                axis = 1 if site.node.op == "Conv" else -1
-                effect = _effect(g[site.node.outputs[0]], values[change], batch.size, axis)
-                losses.weights[site] += effect / len(samples)
-    for name, found in option_losses.items():
-        grids.static[name] = options[name][found.argmin()]
-        losses.values[Scheme.STATIC, name] = float(found.min())
-    return grids, losses
+            candidates[name] = [extent.grid(share) for share in CLIPS]
+    return grids, candidates
 
 
 def _calibrate(
     fitting: Fitting, net: Net, sites: Sequence[Site], batches: Sequence[Batch]
 ) -> tuple[dict[Rounding, _Extent], list[dict[str, Lazy]]]:
-    """The extent of each rounded value, and for each batch the seeds of a backward pass."""
+    """Return the extent of each rounded value, and for each batch the seeds of a backward pass."""
     loss = fitting.loss
     rng = fitting.rng("int8")
     extents = {(site.scheme, name): _Extent() for site in sites for name in site.rounds}
@@ -142,9 +166,8 @@ def _calibrate(
     return extents, seeds
 
 
-def _probed(net: Net, sites: Sequence[Site]) -> tuple[Net, dict[str, str], dict[Site, str]]:
-    """A net in which the MatMuls read their own copy of each value, since a skip around them is not rounded; the
-    names of those copies; and the values that hold what rounding a site's weight adds to its output."""
+def _build_probe(net: Net, sites: Sequence[Site]) -> _Probe:
+    """Add to a copy of the net each layer once more, with its weight's rounding error for its weight."""
     net = net.copy()
     copies: dict[str, str] = {}
     changes: dict[Site, str] = {}
@@ -163,12 +186,13 @@ def _probed(net: Net, sites: Sequence[Site]) -> tuple[Net, dict[str, str], dict[
             if node.inputs[0] not in copies:
                 copies[node.inputs[0]] = net.add_node("Identity", node.inputs[:1], node.inputs[0])
             net.rewire(node.key, 0, copies[node.inputs[0]])
-    return net, copies, changes
+    return _Probe(net, copies, changes)
 
 
 def _effect(g: Array, error: Array, samples: int, axis: int) -> float:
-    """`Σ (g·error)²` over samples and channels. The errors within a channel may agree; those of two are unrelated.
+    """Return `Σ (g·error)²` over samples and channels, for the gradient `g` at a value and an error in that value.
 
+    The errors within a channel may agree; those of two are unrelated.
     The channels lie along `axis`, which is 1 or -1. Rows that do not divide among the samples count as one sample's.
     """
     if not g.size:

@@ -19,6 +19,8 @@ _BRIDGING = {"AveragePool", "Resize"}
 
 
 class Scheme(Enum):
+    """The ways in which a node can use 8 bits."""
+
     STATIC = "static"  # inputs and outputs lie on calibrated grids: a Conv, or an op between Convs
     PRODUCT = "product"  # a MatMul, whose input is rounded and whose output is float
     TABLE = "table"  # a Gather from a table that is stored in 8 bits
@@ -30,13 +32,16 @@ _SCHEMES = {"Conv": Scheme.STATIC, "MatMul": Scheme.PRODUCT, "Gather": Scheme.TA
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """A place in the net that can be int8 or stay float, as a whole."""
+
     nodes: tuple[Node, ...]  # a node, and any Relu or Clip after it that the grid of its output stands in for
     scheme: Scheme
     rounds: tuple[str, ...] = ()  # the computed values that it takes or gives in 8 bits
-    weight: str = ""
+    weight: str = ""  # the name of its weight; an op between Convs has none
 
     @property
     def node(self) -> Node:
+        """The node that does the work."""
         return self.nodes[0]
 
     @property
@@ -46,15 +51,16 @@ class Site:
 
     @property
     def levels(self) -> int:
+        """How many levels the rounded weight has on each side of zero."""
         return KERNEL_LEVELS if self.rounds else STORED_LEVELS
 
     def stored(self) -> Site:
-        """The same layer, computing in float."""
+        """Return the same layer, computing in float."""
         return Site((self.node,), Scheme.STORED, weight=self.weight)
 
 
 def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
-    """All layers, and then the ops between Convs. The `judged` values stay in the net."""
+    """Return the sites of all layers, and then those of the ops between Convs. The `judged` values stay in the net."""
     users = net.users()
     fixed = {*judged, *net.outputs}
 
@@ -75,16 +81,19 @@ def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
             rounds = node.inputs[:1] if node.op == "MatMul" else ()
             sites.append(Site((node,), _SCHEMES[node.op], rounds, weight_name(node)))
 
-    near = {name for site in sites if site.scheme is Scheme.STATIC for name in site.rounds}
+    near_convs: set[str] = set()  # the values that Convs read or write, and those that the ops after them write
+    for site in sites:
+        if site.scheme is Scheme.STATIC:
+            near_convs.update(site.rounds)
     for node in net.nodes.values():
         inputs = node.inputs if node.op in _COMPUTING else node.inputs[:1]
-        if node.domain or not near.issuperset(inputs):
+        if node.domain or not near_convs.issuperset(inputs):
             continue
         if node.op in _BRIDGING:
-            near.update(node.outputs)
+            near_convs.update(node.outputs)
         elif node.op in _COMPUTING | MOVING and keeps_samples(net, seen, node):
             sites.append(static(node, inputs))
-            near.update(sites[-1].rounds)
+            near_convs.update(sites[-1].rounds)
     return sites
 
 
@@ -92,5 +101,8 @@ def _clamps(net: Net, node: Node) -> bool:
     """Whether a node only clips to fixed bounds around zero, which every grid includes."""
     if node.domain or node.op not in ("Relu", "Clip"):
         return False
-    bounds = [(node.input(1), -1), (node.input(2), 1)]
-    return all(not name or (net.constant(name) and sign * net.array(name).item() >= 0) for name, sign in bounds)
+    low = node.input(1)
+    high = node.input(2)
+    if not all(net.constant(bound) for bound in (low, high) if bound):
+        return False
+    return (not low or net.array(low).item() <= 0) and (not high or net.array(high).item() >= 0)
