@@ -83,7 +83,9 @@ def test_constants_differ_after_padding_and_a_curve():
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_any_rank_and_transposition(rank, op):
-    size, strides, transposed = (2,) * rank, [2] * rank, op == "ConvTranspose"
+    size = (2,) * rank
+    strides = [2] * rank
+    transposed = op == "ConvTranspose"
     body = f"h = {op}<strides={strides}>(x, w1, b1) a = Relu(h) y = {op}(a, w2)"
     w1, w2 = ((3, 8), (8, 2)) if transposed else ((8, 3), (2, 8))
     signature = f"(float[N,3{',6' * rank}] x) => (float[N,2{',?' * rank}] y)"

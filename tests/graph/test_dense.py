@@ -35,7 +35,8 @@ def test_gemm_attributes_and_bias_shapes(trans_a, trans_b, bias):
     flip = "Transpose" if trans_a else "Identity"
     body = f"""h = Gemm<alpha=0.5, beta=2.0>(x, w1, b1) r = Sigmoid(h) a = {flip}(r)
         y = Gemm<alpha=1.5, beta=0.25, transA={trans_a}, transB={trans_b}>(a, w2{"" if bias is None else ", b2"})"""
-    w2, b2 = (3, 8) if trans_b else (8, 3), normal(*bias or ())
+    w2 = (3, 8) if trans_b else (8, 3)
+    b2 = normal(*bias or ())
     model = build("(float[4,5] x) => (float[4,3] y)", body, w1=(5, 8), b1=(8,), w2=w2, b2=b2)
     assert_lossless(plant(model, "w1", "b1", axis=1), {"w1": 2})
 

@@ -20,7 +20,8 @@ READ = "t = Transpose<perm=[0,2,1,3]>(all) a = Reshape(t, flat) y = MatMul(a, ou
 
 def tagger(op="LSTM", attributes="", more="", before="", width=8, signature="", **extra):
     """x → w1 → Tanh → the op → out → y, sequence first."""
-    directions, rows = 1 + ("bidirectional" in attributes), GATES[op] * width
+    directions = 2 if "bidirectional" in attributes else 1
+    rows = GATES[op] * width
     body = f"""h = MatMul(x, w1) e = Tanh(h) {before}
         all, last = {op}<{f"hidden_size={width},{attributes}".strip(",")}>(e, W, R, B{more}) {READ}"""
     shapes = {"w1": (5, 6), "W": (directions, rows, 6), "R": (directions, rows, width), "B": (directions, 2 * rows)}
@@ -83,7 +84,8 @@ def test_shared_recurrent_weights_stay_whole():
 
 def twinned(op, attributes):
     """Sixteen units that are eight, each twice: only a refit of the recurrent weights finds that out."""
-    small, model = weights(tagger(op, attributes)), tagger(op, attributes, width=16)
+    small = weights(tagger(op, attributes))
+    model = tagger(op, attributes, width=16)
     for name, axis in (("W", 1), ("R", 1), ("B", 1), ("out", 0)):
         value = small[name].repeat(2, axis)
         change(model, name, np.s_[:], value.repeat(2, 2) / 2 if name == "R" else value)
@@ -92,13 +94,15 @@ def twinned(op, attributes):
 
 @pytest.mark.parametrize(("op", "attributes"), FORMS)
 def test_the_refit_carries_removed_units_over(op, attributes):
-    model, data = twinned(op, attributes), [{"x": normal(12, 1, 5, seed=n)} for n in range(100)]
+    model = twinned(op, attributes)
+    data = [{"x": normal(12, 1, 5, seed=n)} for n in range(100)]
     result = compress(model, layer={"W": 0.5}, data=data, task="embedding", effort="quick", max_error=np.inf)
     assert weights(result.model)["R"].shape[2] == 8
     assert relative_error(model, result.model, {"x": normal(9, 20, 5)}) < 0.05
 
 
 def test_budgets_count_the_recurrent_weights_and_training_helps():
-    model, data = tagger(width=24), [{"x": normal(8, 1, 5, seed=n)} for n in range(120)]
+    model = tagger(width=24)
+    data = [{"x": normal(8, 1, 5, seed=n)} for n in range(120)]
     plain, trained = (planned(model, data, training, params=0.2, macs=0.2) for training in (0, 3e9))
     assert trained.report.error < plain.report.error < 0.5

@@ -22,7 +22,8 @@ def test_what_only_the_checker_rejects_passes_through(op):
     model = plant(normalised(op, 14), "w1", "b1")
     model.graph.output[0].type.tensor_type.ClearField("shape")
     del model.opset_import[1:]
-    result, feed = compress(model), random_feed(model)
+    result = compress(model)
+    feed = random_feed(model)
     assert removed(result.report) == {"w1": 2}
     assert result.model.graph.node[0] == model.graph.node[0]
     assert result.model.opset_import == model.opset_import

@@ -116,7 +116,8 @@ def test_convs_with_separate_norms_fold_exactly():
 
 def test_convs_with_separate_norms_are_refitted_together():
     model = change(detector(), "w1", 2, lambda w: w[1] + 1e-3 * normal(3, 3, 3))
-    result = lossy(model, x := normal(300, 3, 4, 4), retention=0.75)
+    x = normal(300, 3, 4, 4)
+    result = lossy(model, x, retention=0.75)
     assert matrices(result.model) == [(6, 3, 3, 3), (8, 6, 1, 1)]
     assert_equivalent(model, result.model, 0.02, {"x": x})
 
@@ -147,12 +148,16 @@ def test_a_tied_decoder_folds_no_duplicate():
 
 
 def test_the_gradient_of_a_shared_weight_is_the_sum_over_its_uses():
-    net, feed = load(model := autoencoder()).net, {"x": normal(4, 5)}
+    model = autoencoder()
+    net = load(model).net
+    feed = {"x": normal(4, 5)}
     structure = Structure(net, observe(Engine(), net, describe(net.inputs, {}, {}), feed)[0])
     trained = Weights(Engine(), net, list(structure.layers.values()), [Batch.of(feed)], structure.ties)
-    (name,), seed = [name for name, view in trained.views.items() if view.ndim == 2], normal(4, 5, seed=1)
+    (name,) = [name for name, view in trained.views.items() if view.ndim == 2]
+    seed = normal(4, 5, seed=1)
     found = Backward(Engine(), trained.net, ["y"], [name]).run(feed | trained.views | {"y/seed": seed})[0][name]
-    w, b = weights(model)["w"], weights(model)["b1"]
+    w = weights(model)["w"]
+    b = weights(model)["b1"]
     a = np.tanh(feed["x"] @ w + b)
     np.testing.assert_allclose(found, seed.T @ a + feed["x"].T @ (seed @ w * (1 - a**2)), atol=1e-4)
     trained.vector *= 2
@@ -171,14 +176,16 @@ def repeated(w1=(64, 64)):
 def test_a_repeated_block_is_refitted_on_all_its_uses():
     model = change(repeated(), "w1", np.s_[:, 32:], lambda w: w[:, :32] + 1e-3 * normal(64, 32))
     change(model, "b1", np.s_[32:], lambda b: b[:32])
-    result = lossy(model, x := normal(100, 16, 64), retention=0.5)
+    x = normal(100, 16, 64)
+    result = lossy(model, x, retention=0.5)
     assert result.report.after.params == 2 * 64 * 32 + 32 + 64
     assert relative_error(model, result.model, {"v0": x}) < 0.05
 
 
 def test_a_repeated_block_gets_one_pair_of_factors():
     model = repeated(normal(64, 4) @ normal(4, 64) / 16)
-    result = lossy(model, x := normal(100, 16, 64), params=0.67, moves="factor")
+    x = normal(100, 16, 64)
+    result = lossy(model, x, params=0.67, moves="factor")
     assert matrices(result.model) == [(8, 64), (64, 8), (64, 64)]
     assert relative_error(model, result.model, {"v0": x}) < 0.05
 

@@ -54,7 +54,10 @@ def test_a_hidden_value_that_is_an_output():
 
 def test_annotations_and_idle_parts_stay_and_the_input_is_not_changed():
     model = plant(dense("a = Relu(h) idle = Neg(x)", spare=(4,)), "w1", "b1")
-    model.doc_string, model.graph.doc_string, model.producer_name, model.model_version = "model", "graph", "me", 7
+    model.doc_string = "model"
+    model.graph.doc_string = "graph"
+    model.producer_name = "me"
+    model.model_version = 7
     for part in (model, model.graph, *model.graph.node, *model.graph.initializer):
         part.metadata_props.add(key="k", value="v")
         part.doc_string = part.doc_string or "doc"

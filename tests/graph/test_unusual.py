@@ -35,7 +35,8 @@ def test_a_random_op_stays_unseeded():
 
 def test_a_sparse_weight():
     model = after("x = MatMul(u, s)")
-    values, places = numpy_helper.from_array(normal(8), "s"), numpy_helper.from_array(np.arange(0, 36, 5))
+    values = numpy_helper.from_array(normal(8), "s")
+    places = numpy_helper.from_array(np.arange(0, 36, 5))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [6, 6]))
     result = compress(model)
     assert removed(result.report) == {"w1": 2}
@@ -52,7 +53,8 @@ def test_fused_activations(activation, values, kind):
 
 
 def test_bfloat16_weights_stay_small():
-    first, second = normal(64, 96), normal(32, 64)
+    first = normal(64, 96)
+    second = normal(32, 64)
     first[[1, 4]] = 0
     stored = {"c1": first.astype(BFLOAT16), "c2": second.astype(BFLOAT16), "b1": (64,)}
     model = build("(float[N,96] x) => (float[N,32] y)", f"w1 = Cast<to=1>(c1) w2 = Cast<to=1>(c2) {MLP}", **stored)

@@ -45,9 +45,11 @@ def residual(batch="N", opset=17, ir=8):
 @pytest.mark.parametrize("form", [("N", 17, 8), (1, 9, 3)])
 def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
     model = residual(*form)
-    model.producer_name, model.doc_string = "someone", "a model"
+    model.producer_name = "someone"
+    model.doc_string = "a model"
     onnx.helper.set_model_props(model, {"classes": "ten"})
-    written, floats = (job := Run(model, IMAGES)).written()
+    job = Run(model, IMAGES)
+    written, floats = job.written()
     found = kernels(written)
     assert (found["QLinearConv"], found["QLinearAdd"], found["MatMulIntegerToFloat"]) == (4, 1, 1)
     assert (found["QuantizeLinear"], found["BatchNormalization"], floats) == (2, 0, [])
@@ -63,7 +65,8 @@ def test_a_judged_value_is_the_one_that_the_written_model_computes():
     body = f"h = Conv{PADS}(x, w1) r = Relu(h) logits = Conv(r, w2) y = Sigmoid(logits)"
     job = Run(build("(float[N,4,8,8] x) => (float[N,4,8,8] y)", body, w1=(32, 4, 3, 3), w2=(4, 32, 1, 1)), IMAGES)
     assert [part.name for part in job.evaluator.task.parts] == ["logits"]
-    net, feed = job.quantiser.apply(np.inf)[0], {"x": IMAGES[:4]}
+    net = job.quantiser.apply(np.inf)[0]
+    feed = {"x": IMAGES[:4]}
     (values,) = LayerwiseRunner(Engine(), net, [Batch.of(feed)], ["logits"]).fetch(["logits"])
     np.testing.assert_allclose(1 / (1 + np.exp(-values["logits"])), run(job.written()[0], feed)[0], atol=1e-6)
 
@@ -92,7 +95,8 @@ def test_text_with_a_table_a_shared_weight_and_external_data(tmp_path):
     constants = {"table": (50, 64), "w": (64, 64), "b": (64,), "last": [2], "second": [1]}
     model = build("(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,64] y)", body, **constants)
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
-    written, _ = (job := Run(tmp_path / "model.onnx", sentences(200))).written()
+    job = Run(tmp_path / "model.onnx", sentences(200))
+    written, _ = job.written()
     assert sorted(t.data_type for t in written.graph.initializer if len(t.dims) == 2) in ([2, 3], [3, 3])
     assert 0.5 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2
 
@@ -165,7 +169,8 @@ def test_a_table_with_an_infinite_entry_stays_float():
 
 
 def test_a_student_with_merged_tokens():
-    (model := encoder(depth=2)).opset_import[0].version = 20
+    model = encoder(depth=2)
+    model.opset_import[0].version = 20
     job = Run(model, normal(100, 24, 16), macs=0.6, moves="tokens")
     assert job.student.actions
     found = kernels(job.written()[0])
@@ -175,7 +180,8 @@ def test_a_student_with_merged_tokens():
 def test_it_is_repeatable_and_leaves_no_trace(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(root := logging.getLogger(), "handlers", [])
+    root = logging.getLogger()
+    monkeypatch.setattr(root, "handlers", [])
     first, second = (export(Run(residual(), IMAGES).quantiser.apply(1e-3)[0]).whole() for _ in range(2))
     assert first == second
     assert (root.handlers, root.filters, list(tmp_path.iterdir()), *capfd.readouterr()) == ([], [], [], "", "")
@@ -212,17 +218,18 @@ def test_a_model_over_2_gib_is_refused():
 
 
 def test_the_closure_is_the_best_of_all_sets():
-    rng, sets = np.random.default_rng(0), (np.arange(256)[:, None] >> np.arange(8)) % 2
+    rng = np.random.default_rng(0)
+    sets = (np.arange(256)[:, None] >> np.arange(8)) % 2
     for _ in range(20):
-        profits, needs = rng.standard_normal(8), np.unique(rng.integers(0, 8, (6, 2)), axis=0)
+        profits = rng.standard_normal(8)
+        needs = np.unique(rng.integers(0, 8, (6, 2)), axis=0)
         closed = sets[(sets[:, needs[:, 0]] <= sets[:, needs[:, 1]]).all(1)]
         assert closure(profits, needs) @ profits == pytest.approx((closed @ profits).max())
 
 
 def test_the_command_judges_the_int8_model_and_counts_its_integers(digits):
-    plain, result = (
-        compress(SAMPLES / "digits_sigmoid.onnx", macs=0.5, data=digits, quantize=q) for q in (False, True)
-    )
+    plain = compress(SAMPLES / "digits_sigmoid.onnx", macs=0.5, data=digits)
+    result = compress(SAMPLES / "digits_sigmoid.onnx", macs=0.5, data=digits, quantize=True)
     assert result.report.after.params == plain.report.after.params
     assert result.report.after.bytes < 0.4 * plain.report.after.bytes
     assert result.report.error > plain.report.error

@@ -91,16 +91,20 @@ STEPS = st.one_of(
     step("$a = Sigmoid($in) $out = Concat{}($in, $a)", attributes(axis=[2, -1])),
     step("$a = Relu($in) $b = Concat<axis=-3>($a, $in) $out = Conv($b, joining)"),
     step("$a = Conv<pads=[1,1,1,1]>($in, dense) $out = {}($a, $in)", st.sampled_from(["Add", "Sub", "Max"])),
-    step("$a = {} $b = Sigmoid($a) $out = Mul($in, $b)", st.sampled_from(
-        ["GlobalAveragePool($in)", "GlobalMaxPool($in)", "ReduceMean($in, turned)", "Identity($in)"]
-    )),
+    step(
+        "$a = {} $b = Sigmoid($a) $out = Mul($in, $b)",
+        st.sampled_from(["GlobalAveragePool($in)", "GlobalMaxPool($in)", "ReduceMean($in, turned)", "Identity($in)"]),
+    ),
     step("$out = LeakyRelu{}($in)", attributes(alpha=[None, 0.3, -0.5])),
     step("$a = Softmax{}($in) $out = Add($a, $in)", attributes(axis=[None, 1, 2])),
-    step("$out = {}", st.sampled_from(
-        ["Relu($in)", "Clip($in, low, high)", 'Clip($in, "", high)', "HardSwish($in)", "PRelu($in, slopes)"]
-    )),
+    step(
+        "$out = {}",
+        st.sampled_from(
+            ["Relu($in)", "Clip($in, low, high)", 'Clip($in, "", high)', "HardSwish($in)", "PRelu($in, slopes)"]
+        ),
+    ),
     step("$a = Transpose<perm=[0,2,3,1]>($in) $b = MatMul($a, matrix) $out = Transpose<perm=[0,3,2,1]>($b)"),
-)  # fmt: skip
+)
 
 
 def between_convs(steps, opset=19):

@@ -17,7 +17,7 @@ _PER_CHANNEL_GROUP_NORM = 21  # the opset from which GroupNormalization has a sc
 
 
 @dataclass(frozen=True)
-class _Inputs:
+class _WeightInputs:
     """Where an op takes its weights, and along which axis of its first output the channels lie."""
 
     weight: int
@@ -26,17 +26,17 @@ class _Inputs:
 
 
 _OPS = {
-    ("", "Conv"): _Inputs(weight=1, bias=2, axis=1),
-    ("", "ConvTranspose"): _Inputs(weight=1, bias=2, axis=1),
-    ("", "BatchNormalization"): _Inputs(weight=1, bias=2, axis=1),
-    ("", "InstanceNormalization"): _Inputs(weight=1, bias=2, axis=1),
-    ("", "GroupNormalization"): _Inputs(weight=1, bias=2, axis=1),
-    ("", "LayerNormalization"): _Inputs(weight=1, bias=2, axis=-1),
-    ("", "RMSNormalization"): _Inputs(weight=1, bias=None, axis=-1),
-    ("", "SimplifiedLayerNormalization"): _Inputs(weight=1, bias=None, axis=-1),
-    (_ORT, "SkipLayerNormalization"): _Inputs(weight=2, bias=3, axis=-1),
-    (_ORT, "SkipSimplifiedLayerNormalization"): _Inputs(weight=2, bias=None, axis=-1),
-    (_ORT, "EmbedLayerNormalization"): _Inputs(weight=5, bias=6, axis=-1),
+    ("", "Conv"): _WeightInputs(weight=1, bias=2, axis=1),
+    ("", "ConvTranspose"): _WeightInputs(weight=1, bias=2, axis=1),
+    ("", "BatchNormalization"): _WeightInputs(weight=1, bias=2, axis=1),
+    ("", "InstanceNormalization"): _WeightInputs(weight=1, bias=2, axis=1),
+    ("", "GroupNormalization"): _WeightInputs(weight=1, bias=2, axis=1),
+    ("", "LayerNormalization"): _WeightInputs(weight=1, bias=2, axis=-1),
+    ("", "RMSNormalization"): _WeightInputs(weight=1, bias=None, axis=-1),
+    ("", "SimplifiedLayerNormalization"): _WeightInputs(weight=1, bias=None, axis=-1),
+    (_ORT, "SkipLayerNormalization"): _WeightInputs(weight=2, bias=3, axis=-1),
+    (_ORT, "SkipSimplifiedLayerNormalization"): _WeightInputs(weight=2, bias=None, axis=-1),
+    (_ORT, "EmbedLayerNormalization"): _WeightInputs(weight=5, bias=6, axis=-1),
 }
 
 

@@ -101,7 +101,7 @@ def _through_affine(net: Net, node: Node, entry: Entry) -> Entry | None:
     scale = entry.scale
     offset = entry.offset
     comes_first = node.inputs[0] == entry.value
-    if node.op == "BatchNormalization":  # up to the standardised value, without gamma and beta
+    if node.op == "BatchNormalization" and comes_first:  # up to the standardised value, without gamma and beta
         mean, deviation = stored_statistics(net, node)
         along_channels = (-1,) + (1,) * (entry.index.ndim - 2)
         scale = scale / deviation.reshape(along_channels)

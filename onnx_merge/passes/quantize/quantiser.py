@@ -111,7 +111,7 @@ class Quantiser:
         return rewrite(self._net, self._seen, choice, self._grids, self._judged), actions
 
     def _allowed(self, sites: list[Site], structure: Structure, keep: Sequence[str]) -> list[Site]:
-        """Return the sites without the layers that `keep` names, and without those whose constants are not all finite."""
+        """Leave out the layers that `keep` names, and those whose constants are not all finite."""
         named = {*keep}
         for group in structure.groups:
             if any(map(group.matches, keep)):

@@ -81,7 +81,7 @@ class _Extent:
 
 
 @dataclass(frozen=True)
-class _Probe:
+class _RoundingProbe:
     """A float net with further values, from which the effect of each rounding can be read."""
 
     net: Net
@@ -166,7 +166,7 @@ def _calibrate(
     return extents, seeds
 
 
-def _build_probe(net: Net, sites: Sequence[Site]) -> _Probe:
+def _build_probe(net: Net, sites: Sequence[Site]) -> _RoundingProbe:
     """Add to a copy of the net each layer once more, with its weight's rounding error for its weight."""
     net = net.copy()
     copies: dict[str, str] = {}
@@ -186,7 +186,7 @@ def _build_probe(net: Net, sites: Sequence[Site]) -> _Probe:
             if node.inputs[0] not in copies:
                 copies[node.inputs[0]] = net.add_node("Identity", node.inputs[:1], node.inputs[0])
             net.rewire(node.key, 0, copies[node.inputs[0]])
-    return _Probe(net, copies, changes)
+    return _RoundingProbe(net, copies, changes)
 
 
 def _effect(g: Array, error: Array, samples: int, axis: int) -> float:
