@@ -251,7 +251,7 @@ def test_every_op_has_a_gradient_and_a_case():
     covered = {(node.domain, node.op_type) for c in CASES for node in prepared(*c.values)[0].graph.node}
     exempt = "Shape IsNaN IsInf Greater GreaterOrEqual Less LessOrEqual Equal Not And Or Xor".split()
     for key, op in OPS.items():
-        if op.gradient or (op.units not in (None, weighted.quantised) and key[1] not in exempt):
+        if op.gradient or (op.units not in (None, weighted.refuse_quantised) and key[1] not in exempt):
             assert op.gradient and key in covered, key
 
 

@@ -1,191 +1,207 @@
-"""Ops that normalise or reduce along some axes."""
+"""Ops that normalise along some axes, Softmax among them."""
 
-from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
-from ...arrays import Array
 from ..core.net import Node
 from ..layers.layer import is_inference_norm
-from ..units.tracer import Editor, Kind, Tracer, varying
-from .tape import NoGradient, Tape
+from ..units.tracer import Editor, Tracer
+from .reducing import allow_inexact
+from .tape import MIN_DIVISOR, NoGradient, Tape
+
+# The defaults of the `epsilon` attribute, in ONNX's ops and in onnxruntime's own.
+ONNX_EPSILON = 1e-5
+ORT_EPSILON = 1e-12
+
+_SCALE = 1  # input indices of ONNX's normalisations
+_BIAS = 2
 
 
-def channel_norm(t: Tracer, node: Node) -> None:
-    """BatchNormalization and InstanceNormalization."""
-    if not is_inference_norm(node) or not all(t.net.constant(name) for name in node.inputs[1:]):
-        return t.refuse(node, f"{node} is in training mode, or its parameters are computed")
-    own, reason = t.labels[node.inputs[0]], f"{node} normalises across its units"
-    if node.op == "InstanceNormalization" and _averaged(t, node, own, range(2, own.ndim), reason):
-        t.derive(node.outputs[0], [own], "opaque")
-    elif (labels := t.only(node.inputs[0], 1, reason)) is not None:
-        cuts = [t.cut(node, index, labels.ravel(), gain=index == 1) for index in range(1, len(node.inputs))]
-        t.derive(node.outputs[0], [labels], "general", cuts=cuts)
-
-
-def softmax(t: Tracer, node: Node) -> None:
-    rank = t.seen.rank(node.inputs[0])
-    axis = node.attrs.get("axis", -1 if t.net.opset >= 13 else 1) % rank
-    axes = [axis] if t.net.opset >= 13 else range(axis, rank)
-    if (labels := t.mix(t.labels[node.inputs[0]], axes, f"{node} mixes its units")) is not None:
-        t.derive(node.outputs[0], [labels], "general", even=False)
-
-
-def _averaged(t: Tracer, node: Node, labels: Array, axes: Sequence[int], reason: str) -> bool:
-    """Whether a mean spans all the units of one layer. Then each counts, though others can take its place.
-
-    A residual stream would lose too much: every block after it reads the same mean.
-    """
-    if found := set() < set(varying(labels)) <= set(axes) and len(t.writers[node.inputs[0]]) == 1:
-        t.inexact.append((labels, reason))
-    return found
-
-
-def layer_norm(t: Tracer, node: Node) -> None:
-    rank, reason = t.seen.rank(node.inputs[0]), f"{node} normalises across its units"
-    axes = range(node.attrs.get("axis", -1) % rank, rank)
-    if any(node.outputs[1:]) or any(n in t.labels or t.seen.rank(n) > len(axes) for n in node.inputs[1:] if n):
-        return t.refuse(node, reason)
-    own, given = t.labels[node.inputs[0]], [index for index in (1, 2) if node.input(index)]
-    if all(t.net.constant(node.inputs[index]) for index in given) and _averaged(t, node, own, axes, reason):
-        t.derive(node.outputs[0], [own], "opaque", cuts=[t.cut(node, index, own) for index in given])
-    elif (labels := t.mix(own, axes, reason)) is not None:
-        t.derive(node.outputs[0], [labels], "general", even=False)
-
-
-def group_norm(t: Tracer, node: Node) -> None:
-    """The channels of each group are one unit; those of a lone group go singly, and inexactly."""
-    count, reason = node.attrs["num_groups"], f"{node} normalises across its units"
-    if not all(map(t.net.constant, node.inputs[1:])):
-        return t.refuse(node, f"the parameters of {node} are computed")
-    if (labels := t.only(node.inputs[0], 1, reason)) is None:
-        return
-    groups = t.fresh([count])
-    if count > 1:
-        t.tie(labels.reshape(count, -1), groups[:, None])
-    elif not _averaged(t, node, labels, [1], reason):
-        return t.refuse(node, reason)
-    each = groups if t.seen.shape[node.inputs[1]] == (count,) else labels.ravel()  # before opset 21
-    t.derive(node.outputs[0], [labels], "opaque", cuts=[t.cut(node, index, each) for index in (1, 2)])
-
-    def edit(e: Editor) -> None:
-        if count > 1 and (kept := e.kept(groups)):
-            e.net.set_attribute(node.key, "num_groups", int(kept[1].sum()))
-
-    t.edits.append(edit)
-
-
-def reduce(t: Tracer, node: Node) -> None:
-    source = node.inputs[0]
-    if (axes := t.integers(node, "axes", 1)) is None or source not in t.labels:
-        return t.refuse(node, f"the axes of {node} are computed")
-    rank = t.seen.rank(source)
-    axes = [axis % rank for axis in axes] or ([] if node.attrs.get("noop_with_empty_axes") else list(range(rank)))
-    reason = f"{node} reduces across its units"
-    if node.op == "ReduceMean" and node.attrs.get("keepdims", 1) and _averaged(t, node, t.labels[source], axes, reason):
-        return
-    if (labels := t.mix(t.labels[source], axes, reason)) is not None:
-        kinds: dict[str, Kind] = {"Mean": "linear", "Sum": "linear", "Max": "homogeneous", "Min": "homogeneous"}
-        name = node.op.removeprefix("Reduce")
-        even = name in ("Mean", "Max", "Min") or not t.seen.dynamic[source] & set(axes)
-        labels = labels if node.attrs.get("keepdims", 1) else labels.squeeze(tuple(axes))
-        t.derive(node.outputs[0], [labels], kinds.get(name, "general"), even)
-
-
-def softmax_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    y, axes = node.outputs[0], [node.attrs.get("axis", -1)]
-    if node.op == "LogSoftmax":
-        return t.Sub(g, t.Mul(t.Exp(y), t.ReduceSum(g, axes=axes)))
-    return t.Mul(y, t.Sub(g, t.ReduceSum(t.Mul(g, y), axes=axes)))
-
-
-def reduce_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    """The Reduce ops and the global pools."""
-    x, shape = node.inputs[0], t.shape[node.inputs[0]]
-    everything = () if node.attrs.get("noop_with_empty_axes") else range(len(shape))
-    axes = range(2, len(shape)) if "Global" in node.op else t.known(node, "axes", 1) or everything
-    kept = [1 if axis in axes or axis - len(shape) in axes else size for axis, size in enumerate(shape)]
-    g, y, p = t.reshaped(g, *kept), t.reshaped(node.outputs[0], *kept), float(node.attrs.get("p", 2))
-    match node.op.removeprefix("Reduce").removeprefix("Global").removesuffix("Pool"):
-        case "Max" | "Min":
-            best = t.ones_where(t.Equal(x, y))
-            return t.Mul(best, t.Div(g, t.unbroadcast(best, shape, tuple(kept))))
-        case "L2" | "Lp":
-            return t.Mul(t.Mul(g, t.Sign(x)), t.Pow(t.Div(t.Abs(x), t.Max(y, 1e-12)), p - 1))
-        case "L1":
-            return t.Mul(g, t.Sign(x))
-        case "SumSquare":
-            return t.Mul(t.Add(g, g), x)
-        case "Prod":
-            x = t.Where(t.Equal(x, 0.0), 1e-20, x)
-            return t.Mul(g, t.Div(t.ReduceProd(x, axes=list(axes)), x)) if axes else g
-        case "LogSumExp":
-            return t.Mul(g, t.Exp(t.Sub(x, y)))
-        case "LogSum":
-            g = t.Div(g, t.Exp(y))
-        case "Mean" | "Average":
-            g = t.Mul(g, prod(kept) / prod(shape))
-    return t.Expand(g, list(shape))
-
-
-def _standardised(t: Tape, node: Node, x: str, g: str, axes: list[int]) -> tuple[str, str]:
-    """`x` at unit variance along `axes`, and the gradient at `x` from `g`, which is at that result."""
-    centred = "RMS" not in node.op and "Simplified" not in node.op
-    x = t.Sub(x, t.ReduceMean(x, axes=axes)) if centred else x
-    epsilon = node.attrs.get("epsilon", 1e-12 if node.domain else 1e-5)
-    inverse = t.Reciprocal(t.Sqrt(t.Add(t.ReduceMean(t.Mul(x, x), axes=axes), epsilon)))
-    along = t.Mul(x, t.Mul(t.ReduceMean(t.Mul(g, x), axes=axes), t.Mul(inverse, inverse)))
-    return t.Mul(x, inverse), t.Mul(t.Sub(t.Sub(g, t.ReduceMean(g, axes=axes)) if centred else g, along), inverse)
-
-
-def layer_norm_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    """Also of onnxruntime's Skip forms, which normalise a sum, and may return it."""
-    x, shape, scale = node.inputs[0], t.shape[node.inputs[0]], 2 if node.domain else 1
-    bias = -1 if "Simplified" in node.op else scale + 1
-    if node.domain:
-        x = t.Sum(*(name for at, name in enumerate(node.inputs) if name and at not in (scale, bias)))
-    axes = list(range(node.attrs.get("axis", -1) % len(shape), len(shape)))
-    standard, at_x = _standardised(t, node, x, t.Mul(g, node.inputs[scale]), axes)
-    at_x = t.Sum(at_x, *(t.gradient(name) for name in node.outputs[3:] if name in t.shares)) if node.domain else at_x
-    return t.unbroadcast({scale: t.Mul(g, standard), bias: g}.get(index, at_x), shape, t.shape[node.inputs[index]])
-
-
-def channel_norm_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    """Batch, instance and group normalisation, on values seen as `[batch, groups, parameters of each, rest]`."""
-    if index > 2 or node.attrs.get("training_mode"):
-        raise NoGradient
-    shape, count = t.shape[node.inputs[0]], prod(t.shape[node.inputs[1]])
-    groups = node.attrs.get("num_groups", count)
-    wide = (shape[0], groups, count // groups, prod(shape[1:]) // count)
-    spread = (*wide[1:3], 1)
-    x, grouped = t.reshaped(node.inputs[0], *wide), t.reshaped(g, *wide)
-    scale, _, *stored = (t.reshaped(name, *spread) for name in node.inputs[1:])
-    if stored:
-        inverse = t.Reciprocal(t.Sqrt(t.Add(stored[1], node.attrs.get("epsilon", 1e-5))))
-        standard = t.Mul(t.Sub(x, stored[0]), inverse)
-        at_x = t.Mul(g, t.reshaped(t.Mul(scale, inverse), count, *[1] * (len(shape) - 2)))
+def softmax_units(tracer: Tracer, node: Node) -> None:
+    """Pass units through Softmax or LogSoftmax, along the axes that it does not mix."""
+    rank = tracer.seen.rank(node.inputs[0])
+    if tracer.net.opset >= 13:
+        axes = [node.attrs.get("axis", -1) % rank]
     else:
-        standard, at_x = _standardised(t, node, x, t.Mul(grouped, scale), [2, 3])
-        at_x = t.reshaped(at_x, *shape)
-    if not index:
+        axes = list(range(node.attrs.get("axis", 1) % rank, rank))
+    labels = tracer.mix(tracer.labels[node.inputs[0]], axes, f"{node} mixes its units")
+    if labels is not None:
+        tracer.derive(node.outputs[0], [labels], "general", even=False)
+
+
+def channel_norm_units(tracer: Tracer, node: Node) -> None:
+    """Pass channels through BatchNormalization or InstanceNormalization, whose parameters are cut with them."""
+    if not is_inference_norm(node) or not all(map(tracer.net.constant, node.inputs[1:])):
+        tracer.refuse(node, f"{node} is in training mode, or its parameters are computed")
+        return
+    source = tracer.labels[node.inputs[0]]
+    reason = f"{node} normalises across its units"
+    if node.op == "InstanceNormalization" and allow_inexact(tracer, node, source, range(2, source.ndim), reason):
+        tracer.derive(node.outputs[0], [source], "opaque")
+        return
+    labels = tracer.only(node.inputs[0], 1, reason)
+    if labels is not None:
+        cuts = [tracer.cut(node, index, labels.ravel(), gain=index == _SCALE) for index in range(1, len(node.inputs))]
+        tracer.derive(node.outputs[0], [labels], "general", cuts=cuts)
+
+
+def layer_norm_units(tracer: Tracer, node: Node) -> None:
+    """Pass units through a layer or RMS normalisation: inexactly if it spans one layer's units, or along other axes."""
+    rank = tracer.seen.rank(node.inputs[0])
+    axes = range(node.attrs.get("axis", -1) % rank, rank)
+    reason = f"{node} normalises across its units"
+    parameters = {index: node.inputs[index] for index in (_SCALE, _BIAS) if node.input(index)}
+    has_odd_parameter = any(name in tracer.labels or tracer.seen.rank(name) > len(axes) for name in parameters.values())
+    if any(node.outputs[1:]) or has_odd_parameter:
+        tracer.refuse(node, reason)
+        return
+    source = tracer.labels[node.inputs[0]]
+    if all(map(tracer.net.constant, parameters.values())) and allow_inexact(tracer, node, source, axes, reason):
+        cuts = [tracer.cut(node, index, source) for index in parameters]
+        tracer.derive(node.outputs[0], [source], "opaque", cuts=cuts)
+        return
+    labels = tracer.mix(source, axes, reason)
+    if labels is not None:
+        tracer.derive(node.outputs[0], [labels], "general", even=False)
+
+
+def group_norm_units(tracer: Tracer, node: Node) -> None:
+    """Make the channels of each group one unit. With a single group, channels are deleted singly, and inexactly."""
+    count = node.attrs["num_groups"]
+    reason = f"{node} normalises across its units"
+    if not all(map(tracer.net.constant, node.inputs[1:])):
+        tracer.refuse(node, f"the parameters of {node} are computed")
+        return
+    labels = tracer.only(node.inputs[0], 1, reason)
+    if labels is None:
+        return
+    groups = tracer.fresh([count])
+    if count > 1:
+        tracer.tie(labels.reshape(count, -1), groups[:, None])
+    elif not allow_inexact(tracer, node, labels, [1], reason):
+        tracer.refuse(node, reason)
+        return
+    has_parameters_by_group = tracer.seen.shape[node.inputs[_SCALE]] == (count,)  # as before opset 21
+    owners = groups if has_parameters_by_group else labels.ravel()
+    cuts = [tracer.cut(node, index, owners) for index in (_SCALE, _BIAS)]
+    tracer.derive(node.outputs[0], [labels], "opaque", cuts=cuts)
+
+    def edit(editor: Editor) -> None:
+        kept = editor.kept(groups) if count > 1 else None
+        if kept:
+            _, mask = kept
+            editor.net.set_attribute(node.key, "num_groups", int(mask.sum()))
+
+    tracer.edits.append(edit)
+
+
+def softmax_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate Softmax or LogSoftmax."""
+    y = node.outputs[0]
+    axis = node.attrs.get("axis", -1)
+    if node.op == "LogSoftmax":
+        return tape.Sub(grad, tape.Mul(tape.Exp(y), tape.ReduceSum(grad, axes=[axis])))
+    return through_softmax(tape, y, grad, axis)
+
+
+def through_softmax(tape: Tape, probabilities: str, grad: str, axis: int) -> str:
+    """Return the gradient at a softmax's input, from its result and the gradient at that result."""
+    expected = tape.ReduceSum(tape.Mul(grad, probabilities), axes=[axis])
+    return tape.Mul(probabilities, tape.Sub(grad, expected))
+
+
+def _standardise(tape: Tape, node: Node, x: str, grad: str, axes: list[int]) -> tuple[str, str]:
+    """Return `x` at unit variance along `axes`, and the gradient at `x`, given the gradient `grad` at that result."""
+    is_centred = "RMS" not in node.op and "Simplified" not in node.op
+    if is_centred:
+        x = tape.Sub(x, tape.ReduceMean(x, axes=axes))
+    epsilon = node.attrs.get("epsilon", ORT_EPSILON if node.domain else ONNX_EPSILON)
+    variance = tape.ReduceMean(tape.Mul(x, x), axes=axes)
+    inverse_std = tape.Reciprocal(tape.Sqrt(tape.Add(variance, epsilon)))
+
+    # The result ignores a change in the length of x (and in its mean), so those parts of the gradient are taken out.
+    covariance = tape.ReduceMean(tape.Mul(grad, x), axes=axes)
+    along_x = tape.Mul(x, tape.Mul(covariance, tape.Mul(inverse_std, inverse_std)))
+    standardised = tape.Mul(x, inverse_std)
+    if is_centred:
+        grad = tape.Sub(grad, tape.ReduceMean(grad, axes=axes))
+    return standardised, tape.Mul(tape.Sub(grad, along_x), inverse_std)
+
+
+def layer_norm_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate a layer or RMS normalisation. onnxruntime's Skip forms normalise a sum, and may also return it."""
+    is_skip = bool(node.domain)
+    scale_index = 2 if is_skip else _SCALE
+    bias_index = None if "Simplified" in node.op else scale_index + 1
+    x = node.inputs[0]
+    shape = tape.shape[x]
+    if is_skip:
+        x = tape.Sum(*(name for at, name in enumerate(node.inputs) if name and at not in (scale_index, bias_index)))
+    axes = list(range(node.attrs.get("axis", -1) % len(shape), len(shape)))
+    standardised, at_x = _standardise(tape, node, x, tape.Mul(grad, node.inputs[scale_index]), axes)
+    if is_skip:
+        at_x = tape.add_gradients(at_x, node.outputs[3:])
+    at_parameters = {scale_index: tape.Mul(grad, standardised), bias_index: grad}
+    return tape.unbroadcast(at_parameters.get(index, at_x), shape, tape.shape[node.inputs[index]])
+
+
+def channel_norm_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate a batch, instance or group normalisation, at its input, its scale or its bias.
+
+    All three see their input as `[batch, groups, parameters of each group, rest]`.
+    """
+    if index > _BIAS or node.attrs.get("training_mode"):
+        raise NoGradient
+    shape = tape.shape[node.inputs[0]]
+    count = prod(tape.shape[node.inputs[_SCALE]])
+    groups = node.attrs.get("num_groups", count)
+    grouped_shape = (shape[0], groups, count // groups, prod(shape[1:]) // count)
+    parameter_shape = (groups, count // groups, 1)
+    x = tape.reshaped(node.inputs[0], *grouped_shape)
+    grouped_grad = tape.reshaped(grad, *grouped_shape)
+    scale, _, *statistics = (tape.reshaped(name, *parameter_shape) for name in node.inputs[1:])
+
+    if statistics:  # those that a BatchNormalization stores
+        mean, variance = statistics
+        inverse_std = tape.Reciprocal(tape.Sqrt(tape.Add(variance, node.attrs.get("epsilon", ONNX_EPSILON))))
+        standardised = tape.Mul(tape.Sub(x, mean), inverse_std)
+        gain = tape.reshaped(tape.Mul(scale, inverse_std), count, *[1] * (len(shape) - 2))
+        at_x = tape.Mul(grad, gain)
+    else:
+        standardised, at_x = _standardise(tape, node, x, tape.Mul(grouped_grad, scale), [2, 3])
+        at_x = tape.reshaped(at_x, *shape)
+    if index == 0:
         return at_x
-    g = t.unbroadcast(t.Mul(grouped, standard) if index == 1 else grouped, wide, spread)
-    return t.reshaped(g, *t.shape[node.inputs[index]])
+    terms = tape.Mul(grouped_grad, standardised) if index == _SCALE else grouped_grad
+    return tape.reshaped(tape.unbroadcast(terms, grouped_shape, parameter_shape), *tape.shape[node.inputs[index]])
 
 
-def lp_norm_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    x, y, axes, first = node.inputs[0], node.outputs[0], [node.attrs.get("axis", -1)], node.attrs.get("p") == 1
-    along = t.Mul(t.Sign(x) if first else y, t.ReduceSum(t.Mul(g, y), axes=axes))
-    return t.Div(t.Sub(g, along), t.Max(t.add("ReduceL1" if first else "ReduceL2", x, axes=axes), 1e-12))
+def lp_norm_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate LpNormalization, which divides by the L1 or the L2 norm."""
+    x = node.inputs[0]
+    y = node.outputs[0]
+    axes = [node.attrs.get("axis", -1)]
+    is_l1 = node.attrs.get("p") == 1
+    norm_slope = tape.Sign(x) if is_l1 else y
+    through_norm = tape.Mul(norm_slope, tape.ReduceSum(tape.Mul(grad, y), axes=axes))
+    numerator = tape.Sub(grad, through_norm)
+    norm = tape.add("ReduceL1" if is_l1 else "ReduceL2", x, axes=axes)
+    return tape.Div(numerator, tape.Max(norm, MIN_DIVISOR))
 
 
-def lrn_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    x, shape, size, beta = node.inputs[0], t.shape[node.inputs[0]], node.attrs["size"], node.attrs.get("beta", 0.75)
-    band = np.tri(shape[1], k=(size - 1) // 2, dtype=np.float32) - np.tri(
-        shape[1], k=-(size // 2) - 1, dtype=np.float32
-    )
-    band *= node.attrs.get("alpha", 1e-4) / size
-    base = t.Add(t.transform(t.Mul(x, x), len(shape), 1, band), node.attrs.get("bias", 1.0))
-    shared = t.transform(t.Div(t.Mul(g, node.outputs[0]), base), len(shape), 1, band.T)
-    return t.Sub(t.Mul(g, t.Pow(base, -beta)), t.Mul(t.Mul(x, 2 * beta), shared))
+def lrn_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate LRN, which is `x / base ** beta`, where `base` sums the squares of neighbouring channels."""
+    x = node.inputs[0]
+    rank = len(tape.shape[x])
+    channels = tape.shape[x][1]
+    size = node.attrs["size"]
+    beta = node.attrs.get("beta", 0.75)
+    neighbours = np.tri(channels, k=(size - 1) // 2, dtype=np.float32)
+    neighbours -= np.tri(channels, k=-(size // 2) - 1, dtype=np.float32)
+    neighbours *= node.attrs.get("alpha", 1e-4) / size
+
+    base = tape.Add(tape.transform(tape.Mul(x, x), rank, 1, neighbours), node.attrs.get("bias", 1.0))
+    from_neighbours = tape.transform(tape.Div(tape.Mul(grad, node.outputs[0]), base), rank, 1, neighbours.T)
+    direct = tape.Mul(grad, tape.Pow(base, -beta))
+    return tape.Sub(direct, tape.Mul(tape.Mul(x, 2 * beta), from_neighbours))

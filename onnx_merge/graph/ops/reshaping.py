@@ -1,6 +1,7 @@
 """Ops that change a value's shape, or report it."""
 
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,167 +11,263 @@ from ..core.builder import Builder
 from ..core.net import Node
 from ..shapes.sizes import proportional
 from ..units.tracer import Editor, Tracer, varying
-from .tape import Tape
+from .elementwise import with_rank
+from .tape import Shape, Tape
+
+REGROUPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")  # these keep the same elements in the same order
+_BYTES_PER_LABEL = 128  # labels are int64, and held in several copies
 
 
-def reshaped(labels: Array, before: tuple[int, ...], after: tuple[int, ...]) -> tuple[Array, Array] | None:
-    """Labels in the new shape, and the place of each within its source. Only axes that meet a unit axis are spread."""
-    spread, target, i, j = list(labels.shape), [1] * len(after), 0, 0
-    while i < len(before) and j < len(after):
-        m, n = i + 1, j + 1
-        while (a := prod(before[i:m])) != (b := prod(after[j:n])):
-            m, n = (m + 1, n) if a < b else (m, n + 1)
-        if prod(labels.shape[i:m]) > 1:
-            spread[i:m], target[j:n] = before[i:m], after[j:n]
-        i, j = m, n
-    if prod(spread) > SETTINGS.memory // 128:  # of int64 labels, in several copies
+class ReshapedLabels(NamedTuple):
+    """Labels in a new shape. `places` tells apart the entries that come from one label at different positions."""
+
+    labels: Array
+    places: Array
+
+
+def reshape_labels(labels: Array, before: Shape, after: Shape) -> ReshapedLabels | None:
+    """Follow the labels of a value of shape `before` into the shape `after`. Returns None if they grow too many.
+
+    Labels have length 1 along the axes where they do not vary. Only those axes are spread to their full length that the
+    reshape merges with a unit axis.
+    """
+    spread = list(labels.shape)
+    target = [1] * len(after)
+    for old, new in _matching_axes(before, after):
+        if prod(labels.shape[old]) > 1:
+            spread[old] = before[old]
+            target[new] = after[new]
+    if prod(spread) > SETTINGS.memory // _BYTES_PER_LABEL:
         return None
-    extra = [wide if narrow == 1 else 1 for narrow, wide in zip(labels.shape, spread)]
+
+    added = [full if own == 1 else 1 for own, full in zip(labels.shape, spread)]
     result = np.broadcast_to(labels, spread).reshape(target)
-    places = np.broadcast_to(np.arange(prod(extra)).reshape(extra), spread).reshape(target)
+    places = np.broadcast_to(np.arange(prod(added)).reshape(added), spread).reshape(target)
     for axis in varying(result):
         if (result == result.take([0], axis)).all():
-            result, places = result.take([0], axis), places.take([0], axis)
-    return result, places
+            result = result.take([0], axis)
+            places = places.take([0], axis)
+    return ReshapedLabels(result, places)
 
 
-def regroup(t: Tracer, node: Node) -> Array | None:
-    """Flatten, Squeeze and Unsqueeze: the same elements in the same order."""
-    source, output = node.inputs[0], node.outputs[0]
-    before, after = t.seen.shape[source], t.seen.shape[output]
-    moved = reshaped(t.labels[source], before, after) if source in t.labels and 0 not in before else None
+def _matching_axes(before: Shape, after: Shape) -> list[tuple[slice, slice]]:
+    """Cut two shapes of the same elements into the shortest runs of axes whose products are equal."""
+    runs = []
+    old_start = 0
+    new_start = 0
+    while old_start < len(before) and new_start < len(after):
+        old_end = old_start + 1
+        new_end = new_start + 1
+        while excess := prod(before[old_start:old_end]) - prod(after[new_start:new_end]):
+            if excess < 0:
+                old_end += 1
+            else:
+                new_end += 1
+        runs.append((slice(old_start, old_end), slice(new_start, new_end)))
+        old_start = old_end
+        new_start = new_end
+    return runs
+
+
+def regroup_units(tracer: Tracer, node: Node) -> Array | None:
+    """Pass units through one of the `REGROUPING` ops. Returns the output's labels, or None if it gets none."""
+    source = node.inputs[0]
+    output = node.outputs[0]
+    before = tracer.seen.shape[source]
+    moved = None
+    if source in tracer.labels and 0 not in before:
+        moved = reshape_labels(tracer.labels[source], before, tracer.seen.shape[output])
     if moved is None:
-        t.refuse(node, f"{node} spreads its units over too many places")
+        tracer.refuse(node, f"{node} spreads its units over too many places")
         return None
-    return t.derive(output, [moved[0]], "linear", places=moved[1])
+    return tracer.derive(output, [moved.labels], "linear", places=moved.places)
 
 
-def squeeze(t: Tracer, node: Node) -> None:
-    """Without axes, it would also remove a unit axis that narrows to 1. That axis is then put back."""
-    source, output = node.inputs[0], node.outputs[0]
-    if (axes := t.integers(node, "axes", 1)) is None or (node.input(1) and not axes):
-        return t.refuse(node, f"the axes of {node} are computed, or an empty list")
-    if (labels := regroup(t, node)) is None or axes:
+def squeeze_units(tracer: Tracer, node: Node) -> None:
+    """Pass units through a Squeeze. One without axes would remove a unit axis that narrows to 1, so that is put back."""
+    source = node.inputs[0]
+    output = node.outputs[0]
+    axes = tracer.integers(node, "axes", 1)
+    if axes is None or (node.input(1) and not axes):
+        tracer.refuse(node, f"the axes of {node} are computed, or an empty list")
         return
-    dynamic = t.seen.dynamic[source]  # such an axis goes or stays with its size, so count from the end
-    for axis in varying(t.labels[source]):
-        if dynamic and (max(dynamic) >= axis or t.net.opset < 11):
-            t.hold(t.labels[source], axis, f"where {node} puts its units depends on the input's size")
-
-    def edit(e: Editor) -> None:
-        if (kept := e.kept(labels)) and kept[1].sum() == 1:
-            b = Builder(e.net.opset, e.net.fresh_stem(f"{output}_axis"))
-            b.Unsqueeze(e.net.rename_output(node.key), axes=[kept[0] - labels.ndim * bool(dynamic)], outputs=[output])
-            e.net.absorb(b.nodes, b.constants)
-
-    t.edits.append(edit)
-
-
-def reshape(t: Tracer, node: Node) -> None:
-    if (labels := regroup(t, node)) is None:
+    labels = regroup_units(tracer, node)
+    if labels is None or axes:
         return
-    source, shape, output = t.labels[node.inputs[0]], node.inputs[1], node.outputs[0]
-    after, dynamic = t.seen.shape[output], t.seen.dynamic[output]
-    if shape not in t.seen.small:
-        return t.freeze(labels, f"the shape of {node} depends on the input's values")
-    old, new = t.seen.sizes[node.inputs[0]], t.seen.sizes[output]
+
+    # A dynamic axis goes or stays with its size. The unit axis must then be counted from the end, which takes opset 11.
+    dynamic = tracer.seen.dynamic[source]
+    for axis in varying(tracer.labels[source]):
+        if dynamic and (max(dynamic) >= axis or tracer.net.opset < 11):
+            tracer.hold(tracer.labels[source], axis, f"where {node} puts its units depends on the input's size")
+
+    def edit(editor: Editor) -> None:
+        kept = editor.kept(labels)
+        if not kept:
+            return
+        axis, mask = kept
+        if mask.sum() == 1:
+            net = editor.net
+            builder = Builder(net.opset, net.fresh_stem(f"{output}_axis"))
+            unit_axis = axis - labels.ndim if dynamic else axis
+            builder.Unsqueeze(net.rename_output(node.key), axes=[unit_axis], outputs=[output])
+            net.absorb(builder.nodes, builder.constants)
+
+    tracer.edits.append(edit)
+
+
+def reshape_units(tracer: Tracer, node: Node) -> None:
+    """Pass units through a Reshape, and have the new width written into its shape."""
+    labels = regroup_units(tracer, node)
+    if labels is None:
+        return
+    seen = tracer.seen
+    source = tracer.labels[node.inputs[0]]
+    shape = node.inputs[1]
+    output = node.outputs[0]
+    if shape not in seen.small:
+        tracer.freeze(labels, f"the shape of {node} depends on the input's values")
+        return
+
+    # A unit axis stays in its place at every size if the axes before it, or those after it, correspond.
+    old = seen.sizes[node.inputs[0]]
+    new = seen.sizes[output]
     for axis in varying(labels):
-        if not any(
-            proportional(old[:at], new[:axis]) or proportional(old[at + 1 :], new[axis + 1 :]) for at in varying(source)
-        ):
-            t.hold(labels, axis, f"where {node} puts its units depends on the input's size")
-    entries = [t.seen.entry(shape, axis) for axis in range(len(after))]
-    copied = {axis for axis, entry in enumerate(entries) if entry == 0}
-    for axis in dynamic:
+        matches_before = any(proportional(old[:at], new[:axis]) for at in varying(source))
+        matches_after = any(proportional(old[at + 1 :], new[axis + 1 :]) for at in varying(source))
+        if not matches_before and not matches_after:
+            tracer.hold(labels, axis, f"where {node} puts its units depends on the input's size")
+
+    entries = [seen.entry(shape, axis) for axis in range(seen.rank(output))]
+    copied_axes = {axis for axis, entry in enumerate(entries) if entry == 0}  # a 0 copies the input's length
+    for axis in seen.dynamic[output]:
         if -1 in entries and entries[axis] != -1:
-            t.hold(labels, axis, f"{node} merges its units with an axis of varying size")
-        if axis in copied:
-            t.hold(source, axis, f"{node} copies its width to an axis of varying size")
+            tracer.hold(labels, axis, f"{node} merges its units with an axis of varying size")
+        if axis in copied_axes:
+            tracer.hold(source, axis, f"{node} copies its width to an axis of varying size")
 
-    def edit(e: Editor) -> None:
-        if (kept := e.kept(labels)) and (was := e.kept(source)):
-            axis, mask = kept
-            changes = {was[0]: after[was[0]]} if was[0] in copied else {}
-            if entries[axis] != -1:
-                changes[axis] = -1 if axis in dynamic else int(mask.sum())
-            e.set_entries(node.key, 1, changes)
+    def edit(editor: Editor) -> None:
+        kept = editor.kept(labels)
+        kept_in_source = editor.kept(source) if kept else None
+        if not kept or not kept_in_source:
+            return
+        axis, mask = kept
+        source_axis, _ = kept_in_source
+        changes = {}
+        if source_axis in copied_axes:
+            changes[source_axis] = seen.shape[output][source_axis]
+        if entries[axis] != -1:
+            changes[axis] = -1 if axis in seen.dynamic[output] else int(mask.sum())
+        editor.set_entries(node.key, 1, changes)
 
-    t.edits.append(edit)
-
-
-def transpose(t: Tracer, node: Node) -> None:
-    t.derive(node.outputs[0], [t.labels[node.inputs[0]].transpose(node.attrs.get("perm"))], "linear")
-
-
-def expand(t: Tracer, node: Node) -> None:
-    source, shape, output = node.inputs[0], node.inputs[1], node.outputs[0]
-    if source not in t.labels or shape not in t.seen.small:
-        return t.refuse(node, f"the shape of {node} depends on the input's values")
-    rank, labels = t.seen.rank(output), t.labels[source]
-    labels = t.derive(output, [labels.reshape((1,) * (rank - labels.ndim) + labels.shape)], "linear")
-    offset = rank - len(t.seen.small[shape])
-
-    def edit(e: Editor) -> None:
-        if (kept := e.kept(labels)) and (at := kept[0] - offset) >= 0 and t.seen.entry(shape, at) != 1:
-            e.set_entries(node.key, 1, {at: 1 if kept[0] in t.seen.dynamic[output] else int(kept[1].sum())})
-
-    t.edits.append(edit)
+    tracer.edits.append(edit)
 
 
-def shape(t: Tracer, node: Node) -> None:
-    """Shape goes on reporting the original width, so that whatever is computed from it stays as it was.
+def permutation(node: Node, rank: int) -> list[int]:
+    """Return the input axis that each output axis of a Transpose comes from."""
+    return list(node.attrs.get("perm", reversed(range(rank))))
+
+
+def transpose_units(tracer: Tracer, node: Node) -> None:
+    """Transpose the labels as the value is transposed."""
+    tracer.derive(node.outputs[0], [tracer.labels[node.inputs[0]].transpose(node.attrs.get("perm"))], "linear")
+
+
+def expand_units(tracer: Tracer, node: Node) -> None:
+    """Pass units through an Expand, and have the new width written into its shape wherever that states one."""
+    source, shape = node.inputs
+    output = node.outputs[0]
+    seen = tracer.seen
+    if source not in tracer.labels or shape not in seen.small:
+        tracer.refuse(node, f"the shape of {node} depends on the input's values")
+        return
+    labels = tracer.derive(output, [with_rank(tracer.labels[source], seen.rank(output))], "linear")
+    first_stated_axis = seen.rank(output) - len(seen.small[shape])
+
+    def edit(editor: Editor) -> None:
+        kept = editor.kept(labels)
+        if not kept:
+            return
+        axis, mask = kept
+        at = axis - first_stated_axis
+        if at >= 0 and seen.entry(shape, at) != 1:
+            editor.set_entries(node.key, 1, {at: 1 if axis in seen.dynamic[output] else int(mask.sum())})
+
+    tracer.edits.append(edit)
+
+
+def shape_units(tracer: Tracer, node: Node) -> None:
+    """Have a Shape go on reporting the original width, so that whatever is computed from it stays as it was.
 
     The rules for Reshape, Expand, Resize, Slice and Split write the new width where one is needed.
     """
-    source, output = node.inputs[0], node.outputs[0]
-    labels = t.labels[source]
-    axes = list(range(labels.ndim))[node.attrs.get("start", 0) : node.attrs.get("end")]
-    read = set(axes) if output in t.net.outputs else set()
-    for user in t.users.get(output, ()):
-        read.update(_picked(t, user, output, axes))
-    for axis in read & t.seen.dynamic[source]:
-        t.hold(labels, axis, f"{node} reads a width that varies with the input")
+    source = node.inputs[0]
+    output = node.outputs[0]
+    labels = tracer.labels[source]
+    reported = list(range(labels.ndim))[node.attrs.get("start", 0) : node.attrs.get("end")]
+    read = set(reported) if output in tracer.net.outputs else set()
+    for user in tracer.users.get(output, ()):
+        read.update(_axes_read(tracer, user, output, reported))
+    for axis in read & tracer.seen.dynamic[source]:
+        tracer.hold(labels, axis, f"{node} reads a width that varies with the input")
 
-    def edit(e: Editor) -> None:
-        if (kept := e.kept(labels)) and kept[0] in read:
-            e.net.add_after(node.key, np.array([(~kept[1]).sum() * (axis == kept[0]) for axis in axes], np.int64))
+    def edit(editor: Editor) -> None:
+        kept = editor.kept(labels)
+        if not kept:
+            return
+        axis, mask = kept
+        if axis in read:
+            deleted = np.zeros(len(reported), np.int64)
+            deleted[reported.index(axis)] = (~mask).sum()
+            editor.net.add_after(node.key, deleted)
 
-    t.edits.append(edit)
+    tracer.edits.append(edit)
 
 
-def _picked(t: Tracer, user: Node, vector: str, axes: list[int]) -> list[int]:
-    """The entries of a shape vector that one of its users reads."""
-    if user.inputs[:1] == (vector,) and not user.domain:
-        if user.op == "Gather" and (indices := t.seen.values(user.inputs[1])):
+def _axes_read(tracer: Tracer, user: Node, vector: str, axes: list[int]) -> list[int]:
+    """Of the `axes` whose lengths a shape vector holds, return those that one of its users reads."""
+    if user.domain or user.input(0) != vector:
+        return axes
+    if user.op == "Gather":
+        indices = tracer.seen.values(user.inputs[1])
+        if indices:
             return [axes[index] for index in indices]
-        if user.op == "Slice" and t.integers(user, "steps", 4, [1]) == [1]:
-            starts, ends = t.integers(user, "starts", 1), t.integers(user, "ends", 2)
-            if starts and ends:
-                return axes[starts[0] : ends[0]]
+    if user.op == "Slice" and tracer.integers(user, "steps", 4, [1]) == [1]:
+        starts = tracer.integers(user, "starts", 1)
+        ends = tracer.integers(user, "ends", 2)
+        if starts and ends:
+            return axes[starts[0] : ends[0]]
     return axes
 
 
-def reshape_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    return t.reshaped(g, *t.shape[node.inputs[0]])
+def reshape_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate any of the `REGROUPING` ops."""
+    return tape.reshaped(grad, *tape.shape[node.inputs[0]])
 
 
-def transpose_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    order = node.attrs.get("perm", range(len(t.shape[node.inputs[0]]))[::-1])
-    return t.Transpose(g, perm=np.argsort(order).tolist())
+def transpose_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate Transpose by the inverse permutation."""
+    order = permutation(node, len(tape.shape[node.inputs[0]]))
+    return tape.Transpose(grad, perm=np.argsort(order).tolist())
 
 
-def depth_to_space_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    (batch, channels, height, width), block = t.shape[node.inputs[0]], node.attrs["blocksize"]
-    g = t.reshaped(g, batch, channels // block**2, height, block, width, block)
+def depth_to_space_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate DepthToSpace by moving each block back into the channels, in the order of the node's mode."""
+    batch, channels, height, width = tape.shape[node.inputs[0]]
+    block = node.attrs["blocksize"]
+    grad = tape.reshaped(grad, batch, channels // block**2, height, block, width, block)
     order = [0, 1, 3, 5, 2, 4] if node.attrs.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
-    return t.reshaped(t.Transpose(g, perm=order), batch, channels, height, width)
+    return tape.reshaped(tape.Transpose(grad, perm=order), batch, channels, height, width)
 
 
-def space_to_depth_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    return t.DepthToSpace(g, **node.attrs)
+def space_to_depth_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate SpaceToDepth by its inverse."""
+    return tape.DepthToSpace(grad, **node.attrs)
 
 
-def tile_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    before, after = t.shape[node.inputs[0]], t.shape[node.outputs[0]]
-    g = t.reshaped(g, *(size for old, new in zip(before, after) for size in (new // max(old, 1), old)))
-    return t.ReduceSum(g, axes=list(range(0, 2 * len(before), 2)), keepdims=0)
+def tile_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate Tile: split each axis into `[repeats, length]`, and sum over the repeats."""
+    split_shape = []
+    for old, new in zip(tape.shape[node.inputs[0]], tape.shape[node.outputs[0]]):
+        split_shape += [new // max(old, 1), old]
+    return tape.ReduceSum(tape.reshaped(grad, *split_shape), axes=list(range(0, len(split_shape), 2)), keepdims=0)

@@ -1,128 +1,187 @@
-"""The shape of an op's first output, where stock inference knows less: it follows neither products nor entries."""
+"""Size rules: the shape of an op's first output, as it is at every size of the model's inputs.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+ONNX's own shape inference follows neither products of sizes nor the entries of computed shape vectors. These rules fill
+in what it loses, and `shapes/proof.py` applies them.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...arrays import Array
 from ..core.net import Node
 from ..shapes.observed import Observed
-from ..shapes.sizes import Dim, Size, quotient
+from ..shapes.sizes import Dim, SymbolicSize, quotient
 
-Dims = Sequence[Dim | None]  # None where nothing is known
-TO_THE_END = 2**31 - 1  # as the end of a Slice
+Dims = Sequence[Dim | None]  # a shape, with None for each axis of which nothing is known
+TO_THE_END = 2**31 - 1  # the end of a Slice that runs to the end of its axis, however long
 
 
-class Facts:
-    """What is proved so far."""
+class ProvedShapes:
+    """What is proved so far: the `sizes` of values, which values are `constant`, and entries of short vectors."""
 
     def __init__(self, seen: Observed, constant: set[str]) -> None:
-        self.seen, self.sizes, self.constant = seen, seen.sizes, constant
-        self._partial: dict[str, Array] = {}
+        self.seen = seen
+        self.sizes = seen.sizes
+        self.constant = constant
+        self._computed_entries: dict[str, Array] = {}
 
     def entries(self, name: str) -> Array:
-        """Of a short value: each a number, a `Size` or None."""
+        """Return a short value as an array of objects: each is a number, a `SymbolicSize`, or None if unknown."""
         shape = self.seen.shape[name]
         if name in self.constant and name in self.seen.small:
             return self.seen.small[name].astype(object).reshape(shape)
-        return self._partial[name] if name in self._partial else np.full(shape, None)
+        if name in self._computed_entries:
+            return self._computed_entries[name]
+        return np.full(shape, None)
 
-    def operand(self, node: Node, attribute: str, index: int, default: Iterable[int] = ()) -> list[Any]:
-        """A list that is an attribute in older opsets and an input in newer ones."""
+    def operand(self, node: Node, index: int, attribute: str = "", default: Iterable[int] = ()) -> list[Any]:
+        """Return the entries of a node's input as a list. Older opsets may hold that list in an `attribute`."""
         name = node.input(index)
         return list(self.entries(name).flat if name else node.attrs.get(attribute, default))
 
 
-def ranges(p: Facts, node: Node) -> list[tuple[Any, ...]]:
-    """The axis, start, end and step of each range of a Slice."""
-    starts, ends = p.operand(node, "starts", 1), p.operand(node, "ends", 2)
-    axes, steps = p.operand(node, "axes", 3, range(len(starts))), p.operand(node, "steps", 4, [1] * len(starts))
-    return list(zip(axes, starts, ends, steps))
+class SliceRange(NamedTuple):
+    """What a Slice takes along one axis. Each field is a number, a `SymbolicSize`, or None if unknown."""
+
+    axis: Any
+    start: Any
+    end: Any
+    step: Any
+
+    def length(self, dim: Dim) -> Dim | None:
+        """Return how many entries the range takes from an axis of length `dim`, if that is known."""
+        is_constant = all(isinstance(bound, int) for bound in (self.start, self.end, self.step)) and self.step > 0
+        reaches_end = self.end == dim or (is_constant and self.end >= TO_THE_END)
+        if self.start == 0 and self.step == 1 and reaches_end:
+            return dim
+        if is_constant and isinstance(dim, int):
+            return len(range(dim)[self.start : self.end : self.step])
+        return None
 
 
-def _changed(p: Facts, node: Node, changes: Iterable[tuple[Any, Callable[[Dim], Dim | None]]]) -> Dims:
-    """The first input's shape, with a change to some axes."""
-    before = p.sizes[node.inputs[0]]
-    dims: list[Dim | None] = list(before)
-    for axis, change in changes:
+def slice_ranges(proved: ProvedShapes, node: Node) -> list[SliceRange]:
+    """Return the range that a Slice takes along each of its axes."""
+    starts = proved.operand(node, 1, "starts")
+    ends = proved.operand(node, 2, "ends")
+    axes = proved.operand(node, 3, "axes", range(len(starts)))
+    steps = proved.operand(node, 4, "steps", [1] * len(starts))
+    return list(map(SliceRange, axes, starts, ends, steps))
+
+
+def _with_axes(shape: Dims, changes: Iterable[tuple[Any, Dim | None]]) -> Dims:
+    """Give some axes of a shape new lengths. If it is unknown which axis changes, nothing is known of any."""
+    dims = list(shape)
+    for axis, length in changes:
         if not isinstance(axis, int):
             return [None] * len(dims)
-        dims[axis] = change(before[axis])
+        dims[axis] = length
     return dims
 
 
-def _becomes(dim: Dim | None) -> Callable[[Dim], Dim | None]:
-    return lambda _: dim
+def same_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The output has the shape of the first input."""
+    return proved.sizes[node.inputs[0]]
 
 
-def slice_(p: Facts, node: Node) -> Dims:
-    def length(start: Any, end: Any, step: Any) -> Callable[[Dim], Dim | None]:
-        numbers = all(isinstance(bound, int) for bound in (start, end, step)) and step > 0
-
-        def of(dim: Dim) -> Dim | None:
-            if (start, step) == (0, 1) and (end == dim or (numbers and end >= TO_THE_END)):
-                return dim
-            return len(range(dim)[start:end:step]) if numbers and isinstance(dim, int) else None
-
-        return of
-
-    return _changed(p, node, [(axis, length(*bounds)) for axis, *bounds in ranges(p, node)])
+def slice_size(proved: ProvedShapes, node: Node) -> Dims:
+    """A sliced axis has a known length if it is taken whole, or if it and its bounds are fixed."""
+    before = proved.sizes[node.inputs[0]]
+    ranges = slice_ranges(proved, node)
+    if not all(isinstance(taken.axis, int) for taken in ranges):
+        return [None] * len(before)
+    return _with_axes(before, [(taken.axis, taken.length(before[taken.axis])) for taken in ranges])
 
 
-def pad(p: Facts, node: Node) -> Dims:
-    pads, axes = p.operand(node, "pads", 1), p.operand(node, "axes", 3, range(p.seen.rank(node.inputs[0])))
-    return _changed(p, node, [(a, _becomes(None)) for at, a in enumerate(axes) if pads[at :: len(axes)] != [0, 0]])
+def pad_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The axes that get no padding keep their lengths."""
+    before = proved.sizes[node.inputs[0]]
+    pads = proved.operand(node, 1, "pads")
+    axes = proved.operand(node, 3, "axes", range(len(before)))
+    return _with_axes(before, [(axis, None) for at, axis in enumerate(axes) if pads[at :: len(axes)] != [0, 0]])
 
 
-def resize(p: Facts, node: Node) -> Dims:
-    """Resize, Upsample and Tile."""
-    axes = node.attrs.get("axes", range(p.seen.rank(node.inputs[0])))
-    stretches = node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if sizes := p.operand(node, "", 3):
-        return _changed(p, node, [(axis, _becomes(size if stretches else None)) for axis, size in zip(axes, sizes)])
-    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    scales = p.operand(node, "scales", 2 if node.input(2) else 1)
-    return _changed(p, node, [(axis, _becomes(None)) for axis, scale in zip(axes, scales) if scale != 1 or crops])
+def resize_crops(node: Node) -> bool:
+    """Whether a Resize reads only a region of its input."""
+    return node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
 
 
-def reshape(p: Facts, node: Node) -> Dims:
-    before, dims = p.sizes[node.inputs[0]], p.operand(node, "", 1)
+def resize_keeps_aspect_ratio(node: Node) -> bool:
+    """Whether a Resize takes its `sizes` as mere bounds, so as to keep the aspect ratio."""
+    return node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+
+
+def resize_size(proved: ProvedShapes, node: Node) -> Dims:
+    """Resize, Upsample and Tile give the sizes that they are told to, or keep the axes whose scale is 1."""
+    before = proved.sizes[node.inputs[0]]
+    axes = node.attrs.get("axes", range(len(before)))
+    sizes = proved.operand(node, 3)
+    if sizes:
+        if resize_keeps_aspect_ratio(node):
+            sizes = [None] * len(sizes)
+        return _with_axes(before, zip(axes, sizes))
+    scales = proved.operand(node, 2 if node.input(2) else 1, "scales")
+    return _with_axes(before, [(axis, None) for axis, scale in zip(axes, scales) if scale != 1 or resize_crops(node)])
+
+
+def reshape_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The output has the requested shape, in which 0 copies an axis and -1 takes what is left."""
+    before = proved.sizes[node.inputs[0]]
+    dims = proved.operand(node, 1)
     if not node.attrs.get("allowzero"):
         dims = [before[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
     if -1 in dims:
-        dims[dims.index(-1)] = None if None in dims else quotient(before, [dim for dim in dims if dim != -1])
+        others = [dim for dim in dims if dim != -1]
+        dims[dims.index(-1)] = None if None in others else quotient(before, others)
     return dims
 
 
-def flatten(p: Facts, node: Node) -> Dims:
-    dims, axis = p.sizes[node.inputs[0]], node.attrs.get("axis", 1)
+def flatten_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The output's two axes are the products of the input's axes before `axis`, and from it on."""
+    dims = proved.sizes[node.inputs[0]]
+    axis = node.attrs.get("axis", 1)
     return [quotient(dims[:axis]), quotient(dims[axis:])]
 
 
-def expand(p: Facts, node: Node) -> Dims:
-    rank = p.seen.rank(node.outputs[0])
-    own, wanted = ([1] * (rank - len(d)) + list(d) for d in (p.sizes[node.inputs[0]], p.operand(node, "", 1)))
-    return [
-        a if b in (1, a) or (isinstance(a, int) and a > 1) else b if a == 1 or isinstance(b, int) else None
-        for a, b in zip(own, wanted)
-    ]
+def expand_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The input's shape is broadcast against the requested one."""
+    rank = proved.seen.rank(node.outputs[0])
+    own = proved.sizes[node.inputs[0]]
+    wanted = proved.operand(node, 1)
+    return list(map(_expanded, _with_rank(own, rank), _with_rank(wanted, rank)))
 
 
-def range_(p: Facts, node: Node) -> Dims:
-    start, end, step = (p.operand(node, "", index)[0] for index in range(3))
-    return [end if (start, step) == (0, 1) and isinstance(end, Size) else None]
+def _with_rank(dims: Dims, rank: int) -> Dims:
+    return [1] * (rank - len(dims)) + list(dims)
 
 
-def attention(p: Facts, node: Node) -> Dims:
-    """The width is set by those of the inputs."""
-    fixed = all(isinstance(p.sizes[name][-1], int) for name in node.inputs[:3] if name)
-    return [*p.sizes[node.inputs[0]][:2], p.seen.shape[node.outputs[0]][-1] if fixed else None]
+def _expanded(own: Dim | None, wanted: Dim | None) -> Dim | None:
+    if wanted in (1, own) or (isinstance(own, int) and own > 1):
+        return own
+    if own == 1 or isinstance(wanted, int):
+        return wanted
+    return None
 
 
-def same(p: Facts, node: Node) -> Dims:
-    return p.sizes[node.inputs[0]]
+def range_size(proved: ProvedShapes, node: Node) -> Dims:
+    """A Range that counts from 0 up to a symbolic size has that length."""
+    start, end, step = (proved.operand(node, index)[0] for index in range(3))
+    return [end if start == 0 and step == 1 and isinstance(end, SymbolicSize) else None]
 
 
-def embedded(p: Facts, node: Node) -> Dims:
-    return [*p.sizes[node.inputs[0]], p.sizes[node.inputs[2]][-1]]
+def constant_of_shape_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The input's entries are the output's shape."""
+    return proved.operand(node, 0)
+
+
+def attention_size(proved: ProvedShapes, node: Node) -> Dims:
+    """The output is `[batch, tokens, width]` like the queries. Its width is fixed if the inputs' widths are."""
+    is_fixed = all(isinstance(proved.sizes[name][-1], int) for name in node.inputs[:3] if name)
+    width = proved.seen.shape[node.outputs[0]][-1] if is_fixed else None
+    return [*proved.sizes[node.inputs[0]][:2], width]
+
+
+def embed_norm_size(proved: ProvedShapes, node: Node) -> Dims:
+    """EmbedLayerNormalization gives one row of its word table for each id."""
+    return [*proved.sizes[node.inputs[0]], proved.sizes[node.inputs[2]][-1]]

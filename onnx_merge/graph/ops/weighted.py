@@ -1,4 +1,4 @@
-"""Ops that end one group and begin the next, and those that only look as if they did."""
+"""Layers, which read one group of units and write the next; and the MACs and gradients of Gemm and MatMul."""
 
 from math import prod
 
@@ -9,78 +9,114 @@ from ..layers.layer import Layer
 from ..units.tracer import Tracer, along
 from .tape import Shape, Tape
 
+# Reasons for keeping units. Each follows a node's name.
 QUANTISED = "is quantised: merge first and quantise after"
 NO_MATRIX = "has no constant float matrix for a weight"
 
+_BIAS = 2  # the input of a Conv, a Gemm or a fused Attention
 
-def layer(t: Tracer, node: Node, found: Layer) -> None:
-    kernel = found.kernel
-    columns = t.only(found.input, kernel.in_axis, f"{node} reads it along another axis")
+
+def trace_layer(tracer: Tracer, node: Node, layer: Layer) -> None:
+    """Record the units that a layer's columns read, and give its rows new labels."""
+    kernel = layer.kernel
+    columns = tracer.only(layer.input, kernel.in_axis, f"{node} reads it along another axis")
     if columns is not None:
-        t.columns[node.key] = np.broadcast_to(columns.ravel(), found.inputs)
-    rows = t.rows[node.key] = t.fresh([found.units])
-    t.steps.append(found)
-    spread = along(rows, kernel.out_axis, found.out_rank)
-    for part in (node, *(t.net.nodes[key] for key in found.tail)):
-        for index in range(2 if part is node else 0, 3 if part is node else len(part.inputs)):
-            if t.net.constant(part.input(index)):
-                t.cut(part, index, spread if part.op in ("Gemm", "Add") else rows)
-    if found.affine and found.units > 1:
-        for name in (node.outputs[0], *(t.net.nodes[key].outputs[0] for key in found.tail)):
-            t.labels[name], t.writers[name] = spread, frozenset([node.key])
-    elif found.affine:
-        t.freeze(rows, "it has one unit")
+        tracer.columns[node.key] = np.broadcast_to(columns.ravel(), layer.inputs)
+    rows = tracer.fresh([layer.units])
+    tracer.rows[node.key] = rows
+    tracer.steps.append(layer)
 
+    output_labels = along(rows, kernel.out_axis, layer.out_rank)
+    tail = [tracer.net.nodes[key] for key in layer.tail]
+    for part in (node, *tail):
+        per_unit_inputs = [_BIAS] if part is node else range(len(part.inputs))
+        broadcasts = part.op in ("Gemm", "Add")  # the others take plain vectors
+        for index in per_unit_inputs:
+            if tracer.net.constant(part.input(index)):
+                tracer.cut(part, index, output_labels if broadcasts else rows)
 
-def is_dequantised(t: Tracer, node: Node) -> bool:
-    return any((source := t.net.source(name)) and source.op == "DequantizeLinear" for name in node.inputs)
-
-
-def computed_weights(t: Tracer, node: Node) -> None:
-    t.refuse(node, f"{node} {QUANTISED if is_dequantised(t, node) else NO_MATRIX}")
-
-
-def quantised(t: Tracer, node: Node) -> None:
-    t.refuse(node, f"{node} {QUANTISED}")
-
-
-def matmul_macs(node: Node, x: list[Shape], y: list[Shape]) -> int:
-    transposed = node.attrs.get("transA") and len(x[0]) > 1
-    return prod(y[0]) * x[0][(0 if node.attrs.get("transBatchA") else -2) if transposed else -1]
-
-
-def gemm_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    if index == 2:
-        g = t.unbroadcast(g, t.shape[node.outputs[0]], t.shape[node.inputs[2]])
-        return g if node.attrs.get("beta", 1) == 1 else t.Mul(g, node.attrs["beta"])
-    return product_gradient(t, node, g, index)
-
-
-def product_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    (a, b), alpha = node.inputs[:2], node.attrs.get("alpha", 1.0)
-    ta, tb = (int(node.attrs.get(name, 0)) for name in ("transA", "transB"))
-    if index:
-        left, right, first, second = (g, a, 1, ta) if tb else (a, g, 1 - ta, 0)
+    if not layer.affine:
+        return
+    if layer.units > 1:
+        for part in (node, *tail):
+            tracer.labels[part.outputs[0]] = output_labels
+            tracer.writers[part.outputs[0]] = frozenset([node.key])
     else:
-        left, right, first, second = (b, g, tb, 1) if ta else (g, b, 0, 1 - tb)
-    return t.add(node.op, left, right, domain=node.domain, transA=first, transB=second, alpha=alpha)
+        tracer.freeze(rows, "it has one unit")
 
 
-def matmul_gradient(t: Tape, node: Node, g: str, index: int) -> str:
-    (a, b), (m, n) = node.inputs, (t.shape[name] for name in node.inputs)
-    m, n = m if len(m) > 1 else (1, *m), n if len(n) > 1 else (*n, 1)
-    if len(n) == 2:  # one matrix for all rows
-        rows, g = t.reshaped(a, prod(m[:-1]), m[-1]), t.reshaped(g, prod(m[:-1]), n[1])
-        g = t.Gemm(rows, g, transA=1) if index else t.Gemm(g, t.reshaped(b, *n), transB=1)
-        if index and t.shape[b] == n:
-            return g
+def reads_dequantised(tracer: Tracer, node: Node) -> bool:
+    """Whether one of a node's inputs comes straight from a DequantizeLinear."""
+    sources = map(tracer.net.source, node.inputs)
+    return any(source and source.op == "DequantizeLinear" for source in sources)
+
+
+def refuse_computed_weights(tracer: Tracer, node: Node) -> None:
+    """Keep the units that an op reads which would be a layer, were its weight a float constant."""
+    problem = QUANTISED if reads_dequantised(tracer, node) else NO_MATRIX
+    tracer.refuse(node, f"{node} {problem}")
+
+
+def refuse_quantised(tracer: Tracer, node: Node) -> None:
+    """Keep the units that a quantised op reads."""
+    tracer.refuse(node, f"{node} {QUANTISED}")
+
+
+def matmul_macs(node: Node, inputs: list[Shape], outputs: list[Shape]) -> int:
+    """Count the MACs of a Gemm, MatMul or FusedMatMul: each output element sums over one axis of the first input."""
+    summed_axis = -1
+    if node.attrs.get("transA") and len(inputs[0]) > 1:
+        summed_axis = 0 if node.attrs.get("transBatchA") else -2
+    return prod(outputs[0]) * inputs[0][summed_axis]
+
+
+def gemm_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate a Gemm, which is `alpha · A B + beta · C`."""
+    if index != _BIAS:
+        return product_gradient(tape, node, grad, index)
+    grad = tape.unbroadcast(grad, tape.shape[node.outputs[0]], tape.shape[node.inputs[_BIAS]])
+    beta = node.attrs.get("beta", 1)
+    return grad if beta == 1 else tape.Mul(grad, beta)
+
+
+def product_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Return the gradient at A or B of a Gemm or a FusedMatMul, which is one more node of the same op."""
+    a, b = node.inputs[:2]
+    trans_a = int(node.attrs.get("transA", 0))
+    trans_b = int(node.attrs.get("transB", 0))
+
+    def product(left: str, right: str, trans_left: int, trans_right: int) -> str:
+        alpha = node.attrs.get("alpha", 1.0)
+        return tape.add(node.op, left, right, domain=node.domain, transA=trans_left, transB=trans_right, alpha=alpha)
+
+    if index == 0:
+        return product(b, grad, trans_b, 1) if trans_a else product(grad, b, 0, 1 - trans_b)
+    return product(grad, a, 1, trans_a) if trans_b else product(a, grad, 1 - trans_a, 0)
+
+
+def matmul_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
+    """Differentiate a MatMul, whose operands may be vectors, or have batch axes that broadcast."""
+    a, b = node.inputs
+    a_shape = tape.shape[a] if len(tape.shape[a]) > 1 else (1, *tape.shape[a])
+    b_shape = tape.shape[b] if len(tape.shape[b]) > 1 else (*tape.shape[b], 1)
+
+    if len(b_shape) == 2:  # one matrix serves all rows, so a single Gemm will do
+        row_count = prod(a_shape[:-1])
+        rows = tape.reshaped(a, row_count, a_shape[-1])
+        grad = tape.reshaped(grad, row_count, b_shape[1])
+        if index == 0:
+            grad = tape.Gemm(grad, tape.reshaped(b, *b_shape), transB=1)
+        else:
+            grad = tape.Gemm(rows, grad, transA=1)
+            if tape.shape[b] == b_shape:
+                return grad
     else:
-        batch = np.broadcast_shapes(m[:-2], n[:-2])
-        g, own = t.reshaped(g, *batch, m[-2], n[-1]), (m, n)[index]
-        g = t.MatMul(swapped(t, t.reshaped(a, *m), len(m)), g) if index else t.MatMul(g, swapped(t, b, len(n)))
-        g = t.unbroadcast(g, (*batch, *own[-2:]), own)
-    return t.reshaped(g, *t.shape[node.inputs[index]])
-
-
-def swapped(t: Tape, x: str, rank: int) -> str:
-    return t.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+        batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+        grad = tape.reshaped(grad, *batch, a_shape[-2], b_shape[-1])
+        if index == 0:
+            grad = tape.MatMul(grad, tape.matrix_transposed(b, len(b_shape)))
+        else:
+            grad = tape.MatMul(tape.matrix_transposed(tape.reshaped(a, *a_shape), len(a_shape)), grad)
+        own_shape = a_shape if index == 0 else b_shape
+        grad = tape.unbroadcast(grad, (*batch, *own_shape[-2:]), own_shape)
+    return tape.reshaped(grad, *tape.shape[node.inputs[index]])

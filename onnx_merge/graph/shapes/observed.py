@@ -11,27 +11,39 @@ from .sizes import Dim
 
 @dataclass
 class Observed:
+    """Facts about the values of a net, by name. A value that is no tensor, such as a sequence, has none."""
+
+    # What one run showed:
     shape: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dtype: dict[str, np.dtype[Any]] = field(default_factory=dict)
-    sizes: dict[str, tuple[Dim, ...]] = field(default_factory=dict)  # the shape at any input size
-    dynamic: dict[str, set[int]] = field(default_factory=dict)  # axes that are not proved fixed
     small: dict[str, Array] = field(default_factory=dict)  # short vectors that the input's values do not affect
-    steady: dict[str, Array] = field(default_factory=dict)  # which of their entries are proved constant
+
+    # What `proof.prove` showed to hold for every input:
+    sizes: dict[str, tuple[Dim, ...]] = field(default_factory=dict)  # the shape at any input size
+    dynamic: dict[str, set[int]] = field(default_factory=dict)  # the axes that are not proved fixed
+    steady: dict[str, Array] = field(default_factory=dict)  # for each of `small`, a mask of its constant entries
 
     def rank(self, name: str) -> int:
+        """Return the number of a value's axes."""
         return len(self.shape[name])
 
     def is_float(self, name: str) -> bool:
+        """Whether a value is a tensor of floats."""
         return name in self.dtype and is_float(self.dtype[name])
 
     @property
     def has_half(self) -> bool:
+        """Whether any value is of a 16-bit float type."""
         return any(dtype.name in ("float16", "bfloat16") for dtype in self.dtype.values())
 
     def entry(self, name: str, index: int) -> int | None:
-        """One entry of a shape or index vector, if it is the same in every run."""
-        return int(self.small[name][index]) if name in self.small and self.steady[name][index] else None
+        """Return one entry of a shape or index vector, or None unless it is the same in every run."""
+        if name in self.small and self.steady[name][index]:
+            return int(self.small[name][index])
+        return None
 
     def values(self, name: str) -> list[Any] | None:
-        """A whole vector, if it is the same in every run."""
-        return self.small[name].tolist() if name in self.small and self.steady[name].all() else None
+        """Return a short value as a flat list, or None unless it is the same in every run."""
+        if name in self.small and self.steady[name].all():
+            return self.small[name].tolist()
+        return None

@@ -1,4 +1,4 @@
-"""Sizes that follow the input's, as products of named unknowns."""
+"""The lengths of axes that follow the size of the model's inputs, as products of named unknowns."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,32 +6,44 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Size:
-    """`factor` times some unknowns. It is never negative."""
+class SymbolicSize:
+    """A length that is `factor` times the product of some unknowns, such as 12 × batch × tokens. It is never negative."""
 
     unknowns: tuple[str, ...]
     factor: int = 1
 
 
-Dim = int | Size
+Dim = int | SymbolicSize  # the length of one axis
 
 
-def _parts(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:
-    factor, unknowns = 1, Counter[str]()
+def _product(dims: Iterable[Dim]) -> tuple[int, Counter[str]]:
+    """Multiply lengths. Returns the numeric factor, and the power of each unknown."""
+    factor = 1
+    unknowns = Counter[str]()
     for dim in dims:
-        factor *= dim.factor if isinstance(dim, Size) else dim
-        unknowns.update(dim.unknowns if isinstance(dim, Size) else ())
+        if isinstance(dim, SymbolicSize):
+            factor *= dim.factor
+            unknowns.update(dim.unknowns)
+        else:
+            factor *= dim
     return factor, unknowns
 
 
 def quotient(above: Iterable[Dim], below: Iterable[Dim] = ()) -> Dim | None:
-    """One product over another, if it is whole at every size."""
-    (a, top), (b, bottom) = _parts(above), _parts(below)
-    if a < 0 or b <= 0 or a % b or bottom - top:
+    """Divide the product of `above` by that of `below`. Returns None unless the result is whole at every size."""
+    numerator, unknowns_above = _product(above)
+    denominator, unknowns_below = _product(below)
+    if numerator < 0 or denominator <= 0 or numerator % denominator or not unknowns_below <= unknowns_above:
         return None
-    return Size(tuple(sorted((top - bottom).elements())), a // b) if a and top - bottom else a // b
+    factor = numerator // denominator
+    unknowns = unknowns_above - unknowns_below
+    if factor == 0 or not unknowns:
+        return factor
+    return SymbolicSize(tuple(sorted(unknowns.elements())), factor)
 
 
 def proportional(first: Iterable[Dim], second: Iterable[Dim]) -> bool:
-    """Whether two products keep their ratio at every size."""
-    return _parts(first)[1] == _parts(second)[1]
+    """Whether the products of two lists of lengths keep their ratio at every size."""
+    _, first_unknowns = _product(first)
+    _, second_unknowns = _product(second)
+    return first_unknowns == second_unknowns

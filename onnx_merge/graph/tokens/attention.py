@@ -1,17 +1,30 @@
-"""Finds the parts of attention in a graph: the mixing, its weights, its keys, and masks that hide nothing."""
+"""Finds the parts of attention in a graph: the node that mixes values, its Softmax, its keys, and masks of no effect."""
+
+from dataclasses import dataclass
 
 from ..core.net import Net, Node
 from ..ops import is_pointwise
+from ..ops.reshaping import REGROUPING
 from ..shapes.observed import Observed
-from .axes import REGROUPING
 
 
-def is_product(node: Node) -> bool:
+@dataclass(frozen=True)
+class AttentionKeys:
+    """The value of rank 4 that holds a block's keys, and which of its axes is which."""
+
+    name: str
+    batch_axis: int = 0
+    head_axis: int = 1
+    token_axis: int = 2
+    channel_axis: int = 3
+
+
+def _is_matmul(node: Node) -> bool:
     return node.op in ("MatMul", "FusedMatMul")
 
 
 def softmax_behind(net: Net, name: str) -> Node | None:
-    """The Softmax that a value copies; a Where may have zeroed its masked rows."""
+    """Return the Softmax that a value is a copy of, if any. A Where may have zeroed its masked rows."""
     node = net.source(name)
     while node and node.op in ("Identity", "Cast", "Dropout", "Reshape", "Where"):
         node = net.source(node.inputs[2 if node.op == "Where" else 0])
@@ -19,36 +32,44 @@ def softmax_behind(net: Net, name: str) -> Node | None:
 
 
 def attentions(net: Net) -> list[Node]:
-    """The nodes that mix values by attention weights."""
-    return [
-        node
-        for node in net.nodes.values()
-        if "Attention" in node.op
-        or (is_product(node) and softmax_behind(net, node.inputs[0]) and not net.constant(node.inputs[1]))
-    ]
+    """Return the nodes that mix values by attention weights: fused ops, and the MatMul after a Softmax."""
+    return [node for node in net.nodes.values() if _mixes_values(net, node)]
 
 
-def keys(net: Net, seen: Observed, attention: Node) -> tuple[str, list[int]] | None:
-    """The earliest form of a block's keys that has an axis of heads; and its batch, head, token and size axes."""
-    if not is_product(attention):
-        return (attention.inputs[1], [0, 1, 2, 3]) if seen.rank(attention.inputs[1]) == 4 else None
-    node = softmax_behind(net, attention.inputs[0])
-    while node and not is_product(node):
-        node = net.source(node.inputs[0]) if node.inputs else None
-    if (
-        node is None
-        or seen.rank(node.inputs[1]) != 4
-        or seen.shape[node.outputs[0]][-1] != seen.shape[attention.outputs[0]][-2]
-    ):
+def _mixes_values(net: Net, node: Node) -> bool:
+    if "Attention" in node.op:
+        return True
+    return _is_matmul(node) and softmax_behind(net, node.inputs[0]) is not None and not net.constant(node.inputs[1])
+
+
+def find_keys(net: Net, seen: Observed, attention: Node) -> AttentionKeys | None:
+    """Return the earliest form of a block's keys that has an axis of heads, or None if the graph shows none."""
+    if not _is_matmul(attention):
+        return AttentionKeys(attention.inputs[1]) if seen.rank(attention.inputs[1]) == 4 else None
+
+    scores = softmax_behind(net, attention.inputs[0])
+    while scores and not _is_matmul(scores):
+        scores = net.source(scores.inputs[0]) if scores.inputs else None
+    if scores is None or seen.rank(scores.inputs[1]) != 4:
         return None
-    name, order = node.inputs[1], [0, 1, 2, 3] if node.attrs.get("transB") else [0, 1, 3, 2]
-    while (node := net.source(name)) and len(seen.shape.get(node.input(0), ())) == 4:
+    key_count = seen.shape[scores.outputs[0]][-1]
+    query_count = seen.shape[attention.outputs[0]][-2]
+    if key_count != query_count:
+        return None
+
+    # Go back through Transposes, and through scalings by one number.
+    name = scores.inputs[1]
+    axes = [0, 1, 2, 3] if scores.attrs.get("transB") else [0, 1, 3, 2]
+    while True:
+        node = net.source(name)
+        if node is None or len(seen.shape.get(node.input(0), ())) != 4:
+            break
         if node.op == "Transpose" and "perm" in node.attrs:
-            order = [node.attrs["perm"][axis] for axis in order]
+            axes = [node.attrs["perm"][axis] for axis in axes]
         elif node.op not in ("Mul", "Div") or max(seen.shape[node.inputs[1]], default=1) > 1:
             break
         name = node.inputs[0]
-    return name, order
+    return AttentionKeys(name, *axes)
 
 
 def is_uniform(net: Net, seen: Observed, name: str) -> bool:
@@ -56,13 +77,24 @@ def is_uniform(net: Net, seen: Observed, name: str) -> bool:
     if net.constant(name):
         values = net.array(name).ravel()
         return bool((values == values[:1]).all())
-    if (node := net.source(name)) is None or net.is_random(node):
+    node = net.source(name)
+    if node is None or net.is_random(node):
         return False
+    if node.op == "ConstantOfShape":
+        return True
     if node.op in (*REGROUPING, "Expand", "Slice"):
         return is_uniform(net, seen, node.inputs[0])
-    if node.op == "GreaterOrEqual" and seen.values(node.inputs[1]) == [0]:  # of positions
-        source = net.source(node.inputs[0])
-        while source and source.op in REGROUPING:
-            source = net.source(source.inputs[0])
-        return source is not None and source.op == "Range" and [*map(seen.values, source.inputs[::2])] == [[0], [1]]
-    return node.op == "ConstantOfShape" or (is_pointwise(node) and all(is_uniform(net, seen, n) for n in node.reads))
+    if node.op == "GreaterOrEqual" and seen.values(node.inputs[1]) == [0]:
+        return _holds_positions(net, seen, node.inputs[0])
+    return is_pointwise(node) and all(is_uniform(net, seen, read) for read in node.reads)
+
+
+def _holds_positions(net: Net, seen: Observed, name: str) -> bool:
+    """Whether a value is 0, 1, 2 and so on, in any shape."""
+    node = net.source(name)
+    while node and node.op in REGROUPING:
+        node = net.source(node.inputs[0])
+    if node is None or node.op != "Range":
+        return False
+    start, _, step = node.inputs
+    return seen.values(start) == [0] and seen.values(step) == [1]

@@ -1,185 +1,136 @@
-"""Merges similar tokens between the blocks of an encoder, so that later blocks have less to do."""
+"""Plans how many tokens an encoder merges between its blocks, so that later blocks have less to do."""
 
 from bisect import bisect_left
 from math import prod
 
-from onnx import helper
-
 from ...settings import SETTINGS
-from ..core.builder import Builder
 from ..core.net import Net, Node
-from ..ops import op_of
-from ..ops.macs import node_macs
+from ..ops.macs import macs_at_shapes, node_macs
 from ..units.groups import Structure
-from . import attention, matching
-from .axes import FUSED_BIAS
-from .edit import Count, finish, length, part, retarget, vector
-from .flow import Flow, Joint, Refusal, Tokens
+from . import matching
+from .attention import attentions, find_keys
+from .flow import CannotMergeTokens, TokenFlow
+from .merging import merge_tokens
 
 LEAST_OPSET = 11  # for Range and GatherElements
-LEVELS, LEAST_SHARE = 22, 0.34  # the levels are evenly spaced in MACs, down to this share
+LEVELS = 22  # the levels are evenly spaced in MACs,
+LEAST_SHARE = 0.34  # down to this share of the model's
+_STRENGTHS = [step / 200 for step in range(1, 400)]  # of the schedules that the levels are chosen from
 
 
 def find_encoder(structure: Structure) -> Encoder | str | None:
-    """None for a net without attention, or else the reason why its tokens must stay."""
-    if not (blocks := attention.attentions(structure.net)):
+    """Return a net's encoder, or else the reason why its tokens must stay; or None if it has no attention."""
+    blocks = attentions(structure.net)
+    if not blocks:
         return None
     try:
-        flow = Flow(structure.net, structure.seen, blocks)
-    except Refusal as refusal:
-        return str(refusal)
+        flow = TokenFlow(structure.net, structure.seen, blocks)
+    except CannotMergeTokens as reason:
+        return str(reason)
     if structure.net.opset < LEAST_OPSET:
         return f"merging tokens needs opset {LEAST_OPSET}"
     encoder = Encoder(structure, flow)
-    return encoder if encoder.levels[1:] else "it has too few tokens or blocks to gain from merging"
+    if len(encoder.levels) == 1:
+        return "it has too few tokens or blocks to gain from merging"
+    return encoder
 
 
 class Encoder:
-    def __init__(self, structure: Structure, flow: Flow) -> None:
-        self._flow, self._seen = flow, structure.seen
+    """The ways to merge the tokens of a net, as `levels`: level 0 merges none, and each further one saves more MACs.
+
+    Each level has a *schedule*: the number of tokens at the observed size, at first and after each merge point.
+    """
+
+    def __init__(self, structure: Structure, flow: TokenFlow) -> None:
+        self._flow = flow
+        self._seen = structure.seen
         macs = {node: node_macs(structure.seen, node) for node in structure.net.nodes.values()}
-        self._macs = {node: n for node, n in macs.items() if n and not flow.tokens.keys().isdisjoint(node.reads)}
-        self._counts = [self._schedule(0)]  # for each level, the tokens at each stage
-        whole, least, options = sum(macs.values()), 0.0, [self._schedule(step / 200) for step in range(1, 400)]
-        for level in range(1, LEVELS + 1):
-            at = bisect_left(options, whole * (1 - LEAST_SHARE) * level / LEVELS, key=self._saving)
-            if (saving := self._saving(counts := options[min(at, len(options) - 1)])) > least:
-                self._counts.append(counts)
-                least = saving
-        self.levels = list(range(len(self._counts)))
+        self._macs = {  # of the nodes that read tokens
+            node: count for node, count in macs.items() if count and not flow.layouts.keys().isdisjoint(node.reads)
+        }
+        self._schedules = self._choose_schedules(sum(macs.values()))
+        self.levels = list(range(len(self._schedules)))
 
     def counts(self, level: int) -> list[int]:
-        """The tokens at the observed size: at first, and after each block that may merge."""
-        return self._counts[level]
+        """Return a level's schedule."""
+        return self._schedules[level]
 
     def shares(self, level: int) -> dict[int, float]:
-        """The share of its MACs that is left to each node which loses some."""
-        left = {node: self._left(node, self._counts[level]) for node in self._macs}
-        return {node.key: n / self._macs[node] for node, n in left.items() if n != self._macs[node]}
+        """Return the share of its MACs that is left to each node which loses some, by node key."""
+        shares = {}
+        for node, before in self._macs.items():
+            after = self._macs_left(node, self._schedules[level])
+            if after != before:
+                shares[node.key] = after / before
+        return shares
 
     def added(self, level: int) -> float:
-        """The MACs of the merging itself. Narrowing can only lower them."""
-        return self._added(self._counts[level])
+        """Return the MACs of the merging itself. Narrowing can only lower them."""
+        return self._merging_macs(self._schedules[level])
 
     def apply(self, net: Net, level: int) -> tuple[Net, set[str]]:
-        """An edited copy of the traced net with its tokens merged, and the values whose shape that changes."""
-        flow, seen, counts, net = self._flow, self._seen, self._counts[level], net.copy()
-        b, users = Builder(net.opset, net.fresh_stem("tokens")), net.users()
-        start = flow.joints[0]
-        lengths: list[Count] = [flow.dim if isinstance(flow.dim, int) else length(b, start.values[0], start.axis)]
-        sizes: list[str | None] = [None]
-        merged: dict[str, str] = {}
-        live = {name for node in net.upstream(net.outputs) for name in node.outputs}
-        for joint, before, after in zip(flow.joints, counts, counts[1:]):
-            now, size = lengths[-1], sizes[-1]
-            if after < before:
-                fewer: Count = before - after
-                if isinstance(now, str):  # the same share at any size
-                    free = b.Sub(now, [flow.protected])
-                    free = b.Div(b.Add(free, b.Abs(free)), [2])
-                    fewer = b.Div(b.Mul(free, [fewer]), [before - flow.protected])
-                match = matching.Matching(b, self._metric(b, joint, live), size, flow.protected, now, fewer)
-                for name in joint.values:
-                    merged[name] = _turned(b, match.merge(_turned(b, name, joint), self._kind(name)), joint)
-                now, size = after if isinstance(now, int) else b.Sub(now, fewer), match.sizes
-            lengths.append(now)
-            sizes.append(size)
-        for name, new in merged.items():
-            for node in users[name]:
-                for index in (i for i, read in enumerate(node.inputs) if read == name and node.op != "Shape"):
-                    net.rewire(node.key, index, new)
-        stages = {name: tokens.stage - (name in merged) for name, tokens in flow.tokens.items()}
-        axes = {name: [p.axis for p in flow.tokens[name].places] for name, stage in stages.items() if sizes[stage]}
-        for name, found in axes.items():
-            wanted = {axis: lengths[stages[name]] if flow.alone(name, axis) else -1 for axis in found}
-            retarget(b, net, seen, flow.net.nodes[flow.net.producer[name]], wanted)
-        for node, index, axis in flow.uniform:
-            if node.outputs[0] in axes:
-                net.rewire(node.key, index, part(b, net.nodes[node.key].inputs[index], axis, 0, 1))
-        for node, tokens in flow.weighing:
-            if size := sizes[tokens.stage]:
-                self._weigh(b, net, node, tokens, size)
+        """Merge the tokens in a copy of `net`, which is the traced net with any edits.
 
-        def change(name: str) -> tuple[Count, Count]:
-            skipped = flow.tokens[name].skipped
-            old, new = (b.Sub(vector(b, lengths[stage]), [skipped]) for stage in (0, stages[name]))
-            return old, new
+        Returns that copy, and the names of the values whose shape changes.
+        """
+        return merge_tokens(self._flow, net, self._schedules[level])
 
-        changed = {*axes, *merged.values()}
-        for node in net.ordered():  # values that were added since the trace, as between the halves of a split layer
-            if node.op != "Shape" and not changed.isdisjoint(node.reads):
-                changed.update(name for name in node.outputs if name and name not in seen.shape)
-        finish(b, net, seen, axes, change)
-        return net, changed - set(merged.values())
+    def _choose_schedules(self, total_macs: int) -> list[list[int]]:
+        """For each level, take the mildest schedule that saves enough. Skip it if it saves no more than the last."""
+        candidates = [self._schedule(strength) for strength in _STRENGTHS]
+        schedules = [self._schedule(0)]
+        best_saving = 0.0
+        for level in range(1, LEVELS + 1):
+            wanted_saving = total_macs * (1 - LEAST_SHARE) * level / LEVELS
+            at = bisect_left(candidates, wanted_saving, key=self._saving)
+            schedule = candidates[min(at, len(candidates) - 1)]
+            saving = self._saving(schedule)
+            if saving > best_saving:
+                schedules.append(schedule)
+                best_saving = saving
+        return schedules
 
     def _schedule(self, strength: float) -> list[int]:
-        flow, counts = self._flow, [self._flow.count]
-        free, depth = max(flow.count - flow.protected, 0), len(flow.joints)
+        """Return the schedule along a curve that at `strength` 1 runs out of tokens at the last merge point."""
+        protected = self._flow.protected
+        depth = len(self._flow.merge_points)
+        free_at_first = max(self._flow.count - protected, 0)
+        counts = [self._flow.count]
         for stage in range(1, depth + 1):
             share = max(1 - strength * stage / depth, 0) ** SETTINGS.token_curve
-            wanted = counts[-1] - flow.protected - round(free * max(share, SETTINGS.token_floor))
-            counts.append(counts[-1] - max(0, min(wanted, (counts[-1] - flow.protected) // 2)))
+            target = round(free_at_first * max(share, SETTINGS.token_floor))
+            free = counts[-1] - protected
+            merged = max(0, min(free - target, free // 2))  # one step of matching merges at most half
+            counts.append(counts[-1] - merged)
         return counts
 
-    def _saving(self, counts: list[int]) -> float:
-        return sum(n - self._left(node, counts) for node, n in self._macs.items()) - self._added(counts)
+    def _saving(self, schedule: list[int]) -> float:
+        saved = sum(before - self._macs_left(node, schedule) for node, before in self._macs.items())
+        return saved - self._merging_macs(schedule)
 
-    def _left(self, node: Node, counts: list[int]) -> int:
-        def shape(name: str) -> tuple[int, ...]:
-            dims = list(self._seen.shape.get(name, ()))
-            if tokens := self._flow.tokens.get(name):
-                for axis, _ in tokens.places:
-                    dims[axis] = dims[axis] // (counts[0] - tokens.skipped) * (counts[tokens.stage] - tokens.skipped)
-            return tuple(dims)
+    def _macs_left(self, node: Node, schedule: list[int]) -> int:
+        def shape_of(name: str) -> tuple[int, ...]:
+            shape = list(self._seen.shape.get(name, ()))
+            layout = self._flow.layouts.get(name)
+            if layout:
+                before = schedule[0] - layout.skipped
+                after = schedule[layout.stage] - layout.skipped
+                for place in layout.places:
+                    shape[place.axis] = shape[place.axis] // before * after
+            return tuple(shape)
 
-        count = op_of(node).macs
-        assert count is not None
-        return count(node, [*map(shape, node.inputs), ()], [*map(shape, node.outputs), ()])
+        return macs_at_shapes(node, shape_of)
 
-    def _added(self, counts: list[int]) -> int:
-        flow, total = self._flow, 0
-        for joint, before, after in zip(flow.joints, counts, counts[1:]):
-            if after < before:
-                shape, keys = self._seen.shape[joint.values[0]], attention.keys(flow.net, self._seen, joint.attention)
-                metric = self._seen.shape[keys[0]][keys[1][3]] if keys else shape[2]
-                each = matching.macs(before - flow.protected, before - after, metric, shape[2] * len(joint.values))
-                total += each * prod(shape[:2]) // flow.count
+    def _merging_macs(self, schedule: list[int]) -> int:
+        flow = self._flow
+        total = 0
+        for point, before, after in zip(flow.merge_points, schedule, schedule[1:]):
+            if after == before:
+                continue
+            shape = self._seen.shape[point.values[0]]
+            width = shape[2]
+            keys = find_keys(flow.net, self._seen, point.attention)
+            metric_width = self._seen.shape[keys.name][keys.channel_axis] if keys else width
+            per_sample = matching.macs(before - flow.protected, before - after, metric_width, width * len(point.values))
+            total += per_sample * prod(shape[:2]) // flow.count
         return total
-
-    def _kind(self, name: str) -> int:
-        return helper.np_dtype_to_tensor_dtype(self._seen.dtype[name])
-
-    def _metric(self, b: Builder, joint: Joint, live: set[str]) -> str:
-        """The keys summed over heads; the tokens themselves where the graph does not show the heads."""
-        if (keys := attention.keys(self._flow.net, self._seen, joint.attention)) is None:
-            return matching.to_float(b, _turned(b, joint.values[0], joint))
-        name, (batch, heads, *rest) = keys
-        if name not in live:  # its block was removed; as many of the tokens' own channels cost the same to match
-            tokens = _turned(b, joint.values[0], joint)
-            return matching.to_float(b, part(b, tokens, 2, 0, self._seen.shape[name][rest[1]]))
-        order = [axis - (axis > heads) for axis in (batch, *rest)]
-        summed = b.ReduceSum(matching.to_float(b, name), axes=[heads], keepdims=0)
-        return summed if order == [0, 1, 2] else b.Transpose(summed, perm=order)
-
-    def _weigh(self, b: Builder, net: Net, node: Node, tokens: Tokens, sizes: str) -> None:
-        """Make a token count as often as the tokens that it stands for."""
-        x, kind, rank = net.nodes[node.key].inputs[0], self._kind(node.inputs[0]), self._seen.rank(node.inputs[0])
-        if node.op != "Softmax" and (node.domain, node.op) not in FUSED_BIAS:
-            ((axis, _),) = tokens.places
-            weights = part(b, sizes, 1, tokens.skipped)
-            weights = weights if node.op == "ReduceSum" else b.Div(weights, b.ReduceMean(weights, axes=[1]))
-            weights = b.Unsqueeze(weights if axis else b.Transpose(weights), axes=[1 if axis == 2 else 2])
-            return net.rewire(node.key, 0, b.Mul(x, b.Cast(weights, to=kind)))
-        bias = b.Unsqueeze(b.Cast(b.Log(sizes), to=kind), axes=[1, 2])
-        if node.op != "Softmax":
-            rows = vector(b, 1, 1, length(b, x, rank - 2), 1)
-            return net.rewire(node.key, FUSED_BIAS[node.domain, node.op], b.Expand(bias, rows))
-        if rank == 3:  # [batch × heads, queries, keys]
-            heads = b.Div(length(b, x, 0), length(b, sizes, 0))
-            bias = b.Reshape(b.Expand(bias, vector(b, 1, heads, 1, 1)), vector(b, -1, 1, length(b, sizes, 1)))
-        return net.rewire(node.key, 0, b.Add(x, bias))
-
-
-def _turned(b: Builder, name: str, joint: Joint) -> str:
-    """Between the joint's layout and `[batch, tokens, width]`."""
-    return name if joint.axis else b.Transpose(name, perm=[1, 0, 2])

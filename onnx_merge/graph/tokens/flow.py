@@ -4,177 +4,300 @@ from dataclasses import dataclass
 
 from ..core.net import Net, Node
 from ..ops import is_pointwise
+from ..ops.attention import ONNX_SCORE_BIAS
+from ..ops.reshaping import REGROUPING
 from ..ops.sizing import TO_THE_END
 from ..shapes.observed import Observed
 from .attention import is_uniform, softmax_behind
-from .axes import FUSED_BIAS, REGROUPING, Place, integers, is_old_softmax, picked, regrouped, sources, stands_alone
+from .axes import FUSED_ATTENTION, Place, integers, is_old_softmax, picked, regrouped, sources, stands_alone
 
 _POOLS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "GlobalAveragePool")
 
+# As (input index, axis from the end): the MatMul of attention sums over its weights' columns and its values' rows.
+_SUMMED_BY_ATTENTION = {(0, -1), (1, -2)}
 
-class Refusal(Exception):
-    """Why the tokens stay."""
 
-
-@dataclass(frozen=True)
-class Tokens:
-    places: frozenset[Place]
-    stage: int  # how many joints lie before
-    skipped: int = 0  # leading tokens that were sliced off
+class CannotMergeTokens(Exception):
+    """Raised with the reason why a net's tokens must stay as they are."""
 
 
 @dataclass(frozen=True)
-class Joint:
-    """Values that between them carry all the tokens on, after a block's attention."""
+class TokenLayout:
+    """Where one value holds tokens, and which tokens those are."""
+
+    places: frozenset[Place]  # attention scores have two: the queries and the keys
+    stage: int  # how many merge points lie before the value
+    skipped: int = 0  # how many leading tokens were sliced off
+
+
+@dataclass(frozen=True)
+class MergePoint:
+    """Values of rank 3 that between them carry all the tokens on, after a block's attention."""
 
     values: list[str]
-    axis: int
+    axis: int  # that of the tokens: 0 or 1
     attention: Node
 
 
-class Flow:
-    def __init__(self, net: Net, seen: Observed, blocks: list[Node]) -> None:
-        self.net, self.seen, self._users, self._blocks = net, seen, net.users(), {node.key for node in blocks}
-        first = blocks[0].outputs[0]
-        if len(seen.shape.get(first, ())) < 3 or seen.shape[first][-2] < 2:
-            raise Refusal("its first attention has only one query")
-        self.count, self.dim = seen.shape[first][-2], seen.sizes[first][-2]
-        self.tokens: dict[str, Tokens] = {}  # for the outputs of a joint, as their readers see them
-        self.joints: list[Joint] = []
-        self.weighing: list[tuple[Node, Tokens]] = []  # the attention ops and pools, and what they read
-        self.uniform: list[tuple[Node, int, int]] = []  # inputs, with an axis, that are alike for all tokens
-        self.protected = 0  # leading tokens that are never merged
-        if (joint := self._joint(blocks[0])) is None:
-            raise Refusal(f"no residual connection follows {blocks[0]}")
-        self._protect(joint.values[0], Place(joint.axis))
-        waiting = {joint.values[0]: joint}
-        for node in net.nodes.values():
-            if node.op != "Shape" and not self.tokens.keys().isdisjoint(node.reads):
-                self._follow(node)
-                if node.key in self._blocks and node.outputs[0] in self.tokens and (joint := self._joint(node)):
-                    waiting[joint.values[0]] = joint
-            for joint in [waiting[name] for name in node.outputs if name in waiting]:
-                self.joints.append(joint)
-                self.tokens |= dict.fromkeys(joint.values, Tokens(frozenset([Place(joint.axis)]), len(self.joints)))
-        if read := [name for name in net.outputs if name in self.tokens]:
-            raise Refusal(f"the output '{read[0]}' has a value for each token")
-        self.protected = max(self.protected, *(tokens.skipped for tokens in self.tokens.values()))
+@dataclass(frozen=True)
+class UniformInput:
+    """An input that has an entry for each token along `axis`, though all its entries are equal."""
 
-    def alone(self, name: str, axis: int) -> bool:
+    node: Node
+    index: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class _TokenPassage:
+    """The way of the tokens through a node that works token by token."""
+
+    output: Place
+    inputs: dict[int, Place]  # by index, all the inputs that run in step with the output
+
+
+class TokenFlow:
+    """Where the tokens lie in each value after the first of the `attentions`.
+
+    The constructor raises `CannotMergeTokens` if the outputs depend on the number or the order of the tokens in a way
+    that merging cannot keep.
+    """
+
+    def __init__(self, net: Net, seen: Observed, attentions: list[Node]) -> None:
+        self.net = net
+        self.seen = seen
+        self._users = net.users()
+        self._attention_keys = {node.key for node in attentions}
+        first = attentions[0].outputs[0]
+        if len(seen.shape.get(first, ())) < 3 or seen.shape[first][-2] < 2:
+            raise CannotMergeTokens("its first attention has only one query")
+
+        self.count = seen.shape[first][-2]  # the number of tokens as observed
+        self.dim = seen.sizes[first][-2]  # their number at any input size
+        self.protected = 0  # how many leading tokens are never merged
+        self.merge_points: list[MergePoint] = []
+        self.layouts: dict[str, TokenLayout] = {}  # the values of a merge point count as merged, as their readers see
+        self.sums: list[tuple[Node, TokenLayout]] = []  # the attentions and pools that sum over tokens, and over which
+        self.uniform_inputs: list[UniformInput] = []
+
+        first_point = self._merge_point_after(attentions[0])
+        if first_point is None:
+            raise CannotMergeTokens(f"no residual connection follows {attentions[0]}")
+        self._protect_special_tokens(first_point)
+        self._follow_from(first_point)
+        for name in net.outputs:
+            if name in self.layouts:
+                raise CannotMergeTokens(f"the output '{name}' has a value for each token")
+        self.protected = max(self.protected, *(layout.skipped for layout in self.layouts.values()))
+
+    def stands_alone(self, name: str, axis: int) -> bool:
+        """Whether an axis of a value holds nothing but the tokens."""
         return stands_alone(self.seen, name, axis, self.count, self.dim)
 
-    def _onward(self, node: Node, index: int, place: Place) -> tuple[Place, dict[int, Place]] | None:
-        """Where the tokens of one input come out, and all the inputs that run in step with them."""
-        seen, output = self.seen, node.outputs[0]
-        options: list[Place | None] = [Place(axis, place.stride) for axis in range(len(seen.shape.get(output, ())))]
+    def _follow_from(self, first_point: MergePoint) -> None:
+        """Visit all nodes in order, and fill in the layouts and the merge points."""
+        upcoming = {first_point.values[0]: first_point}
+        for node in self.net.nodes.values():
+            if node.op != "Shape" and not self.layouts.keys().isdisjoint(node.reads):
+                self._follow(node)
+                if node.key in self._attention_keys and node.outputs[0] in self.layouts:
+                    point = self._merge_point_after(node)
+                    if point:
+                        upcoming[point.values[0]] = point
+            for name in node.outputs:
+                if name in upcoming:
+                    self._begin_stage(upcoming[name])
+
+    def _begin_stage(self, point: MergePoint) -> None:
+        self.merge_points.append(point)
+        layout = TokenLayout(frozenset([Place(point.axis)]), stage=len(self.merge_points))
+        self.layouts |= dict.fromkeys(point.values, layout)
+
+    def _passage(self, node: Node, index: int, place: Place) -> _TokenPassage | None:
+        """Follow the tokens at a place of one input through a node. Returns None if the node mixes them."""
+        output = node.outputs[0]
         if node.op in REGROUPING:
-            options = [regrouped(seen, node.inputs[0], output, place, self.count)]
-        for option in options:
-            if option and (found := sources(seen, node, option, self.count)) and found.get(index) == place:
-                return option, found
+            moved = regrouped(self.seen, node.inputs[0], output, place, self.count)
+            candidates = [moved] if moved else []
+        else:
+            candidates = [Place(axis, place.stride) for axis in range(len(self.seen.shape.get(output, ())))]
+        for candidate in candidates:
+            inputs = sources(self.seen, node, candidate, self.count)
+            if inputs and inputs.get(index) == place:
+                return _TokenPassage(candidate, inputs)
         return None
 
     def _readers(self, name: str) -> list[Node]:
         return [node for node in self._users.get(name, ()) if node.op != "Shape"]
 
-    def _joint(self, attention: Node) -> Joint | None:
-        """The first sum of the attention's result and other tokens; or its normalisation, where only that is read."""
-        name, summed = attention.outputs[0], False
+    def _merge_point_after(self, attention: Node) -> MergePoint | None:
+        """Find the first sum of an attention's result and other tokens; or its normalisation, if only that is read."""
+        name = attention.outputs[0]
         place = Place(self.seen.rank(name) - 2)
-        while len(readers := self._readers(name)) == 1:
+        is_summed = False
+        readers = self._readers(name)
+        while len(readers) == 1:
             node = readers[0]
-            if name not in node.inputs or not (step := self._onward(node, node.inputs.index(name), place)):
+            passage = self._passage(node, node.inputs.index(name), place) if name in node.inputs else None
+            if passage is None:
                 return None
-            (place, found), name = step, node.outputs[0]
-            summed |= sum(not self.net.constant(node.inputs[index]) for index in found) > 1
-            normalised = [reader.op for reader in self._readers(name)] == ["LayerNormalization"]
-            if (
-                summed
-                and not normalised
-                and self.seen.rank(name) == 3 > place.axis + 1
-                and self.alone(name, place.axis)
-            ):
-                return Joint([n for n in node.outputs if n in self._users] or [name], place.axis, attention)
+            name = node.outputs[0]
+            place = passage.output
+            readers = self._readers(name)
+
+            computed_inputs = [index for index in passage.inputs if not self.net.constant(node.inputs[index])]
+            is_summed = is_summed or len(computed_inputs) > 1
+            is_only_normalised = [reader.op for reader in readers] == ["LayerNormalization"]
+            has_plain_layout = self.seen.rank(name) == 3 and place.axis < 2 and self.stands_alone(name, place.axis)
+            if is_summed and not is_only_normalised and has_plain_layout:
+                values = [output for output in node.outputs if output in self._users]
+                return MergePoint(values or [name], place.axis, attention)
         return None
 
-    def _protect(self, name: str, place: Place) -> None:
-        """Class and register tokens are those that a Concat puts before the rest."""
-        stack, done = [(name, place)], set()
+    def _protect_special_tokens(self, point: MergePoint) -> None:
+        """Search back for class and register tokens, which are those that a Concat puts before the rest."""
+        stack = [(point.values[0], Place(point.axis))]
+        visited = set()
         while stack:
-            name, place = item = stack.pop()
-            if item in done or (node := self.net.source(name)) is None or self.net.constant(name):
+            name, place = stack.pop()
+            node = self.net.source(name)
+            if (name, place) in visited or node is None or self.net.constant(name):
                 continue
-            done.add(item)
-            if found := sources(self.seen, node, place, self.count):
-                stack += [(node.inputs[index], at) for index, at in found.items()]
+            visited.add((name, place))
+            inputs = sources(self.seen, node, place, self.count)
+            if inputs:
+                stack += [(node.inputs[index], at) for index, at in inputs.items()]
             elif node.op == "Concat":
-                sizes = [self.seen.shape[piece][place.axis] for piece in node.inputs]
-                if sizes[-1] < max(sizes):
-                    raise Refusal(f"{node} puts special tokens last")
-                self.protected = max(self.protected, sum(sizes[:-1]))
+                lengths = [self.seen.shape[piece][place.axis] for piece in node.inputs]
+                if lengths[-1] < max(lengths):
+                    raise CannotMergeTokens(f"{node} puts special tokens last")
+                self.protected = max(self.protected, sum(lengths[:-1]))
 
     def _follow(self, node: Node) -> None:
-        read = {index: self.tokens[name] for index, name in enumerate(node.inputs) if name in self.tokens}
-        if node.captures or len({(tokens.stage, tokens.skipped) for tokens in read.values()}) > 1:
-            raise Refusal(f"{node} reads the tokens of several blocks, or in a subgraph")
-        first, places, mixed = next(iter(read.values())), set(), set()
+        """Give a layout to the outputs of a node that reads tokens, if they hold any."""
+        read = {index: self.layouts[name] for index, name in enumerate(node.inputs) if name in self.layouts}
+        if node.captures or len({(layout.stage, layout.skipped) for layout in read.values()}) > 1:
+            raise CannotMergeTokens(f"{node} reads the tokens of several blocks, or in a subgraph")
         if is_old_softmax(self.net, node):
-            raise Refusal(f"{node} mixes tokens")
+            raise CannotMergeTokens(f"{node} mixes tokens")
+        first = next(iter(read.values()))
+        is_attention = node.key in self._attention_keys
+        if first.skipped and (node.op in (*REGROUPING, "Softmax") or is_attention):
+            raise CannotMergeTokens(f"{node} works on a part of the tokens")
+
         skipped = first.skipped
-        if skipped and (node.op in (*REGROUPING, "Softmax") or node.key in self._blocks):
-            raise Refusal(f"{node} works on a part of the tokens")
-        if (node.domain, node.op) in FUSED_BIAS:
-            places = self._fused(node, read)
-            read = {}
-        for index, place in ((index, place) for index, tokens in read.items() for place in tokens.places):
-            if (step := self._onward(node, index, place)) is None:
-                mixed.add((index, place.axis - self.seen.rank(node.inputs[index])))
-                continue
-            places.add(step[0])
-            for other, at in step[1].items():
-                if other in read and at in read[other].places:
-                    continue
-                if not is_pointwise(node) or not is_uniform(self.net, self.seen, node.inputs[other]):
-                    raise Refusal(f"{node} applies '{node.inputs[other]}', a mask or a term for each position")
-                self.uniform.append((node, other, at.axis))
-        if mixed and not (node.key in self._blocks and mixed == {(0, -1), (1, -2)}):
-            ((_, back), *others), rank = mixed, self.seen.rank(node.inputs[0])
-            kept = self._mixing(node, first, back + rank) if not others and list(read) == [0] else None
-            if kept is None or not (skipped or self.alone(node.inputs[0], back + rank)):
-                raise Refusal(f"{node} mixes tokens, or depends on their positions")
-            places, skipped = places | kept.places, kept.skipped
+        if (node.domain, node.op) in FUSED_ATTENTION:
+            places = self._follow_fused_attention(node, read)
+        else:
+            places, mixed = self._follow_each_place(node, read)
+            if mixed and not (is_attention and mixed == _SUMMED_BY_ATTENTION):
+                remaining = self._follow_mixing(node, read, mixed)
+                places |= remaining.places
+                skipped = remaining.skipped
         if places:
-            self.tokens |= dict.fromkeys(filter(None, node.outputs), Tokens(frozenset(places), first.stage, skipped))
+            layout = TokenLayout(frozenset(places), first.stage, skipped)
+            self.layouts |= dict.fromkeys(filter(None, node.outputs), layout)
 
-    def _mixing(self, node: Node, tokens: Tokens, axis: int) -> Tokens | None:
-        """What is left of the tokens after an op along their axis."""
-        seen, rank = self.seen, self.seen.rank(node.inputs[0])
-        none, same = Tokens(frozenset(), 0, tokens.skipped), frozenset([Place(axis)])
-        if (found := picked(seen, node)) and found[0] == axis and found[1] >= 0 and not tokens.skipped:
-            if node.op == "Slice" and found[2] == TO_THE_END:
-                return Tokens(same, 0, found[1])
-            self.protected = max(self.protected, found[2])
-            return none if found[2] > 0 else None
-        if node.op == "Softmax" and axis == rank - 1 == node.attrs.get("axis", -1) % rank and rank in (3, 4):
-            feeds = any(softmax_behind(self.net, self.net.nodes[key].inputs[0]) is node for key in self._blocks)
-            self.weighing.append((node, tokens))
-            return Tokens(same, 0) if feeds and (rank == 3 or 1 not in seen.dynamic[node.inputs[0]]) else None
-        if node.op in _POOLS and rank == 3 and len(tokens.places) == 1:
-            axes = [2] if node.op == "GlobalAveragePool" else integers(seen, node, "axes", 1)
-            self.weighing += [] if node.op in ("ReduceMax", "ReduceMin") else [(node, tokens)]
-            return none if axes in ([axis], [axis - rank]) else None
-        return None
+    def _follow_each_place(self, node: Node, read: dict[int, TokenLayout]) -> tuple[set[Place], set[tuple[int, int]]]:
+        """Return where the tokens come out of a node, and where it mixes them, as (input index, axis from the end)."""
+        places = set()
+        mixed = set()
+        for index, layout in read.items():
+            for place in layout.places:
+                passage = self._passage(node, index, place)
+                if passage is None:
+                    mixed.add((index, place.axis - self.seen.rank(node.inputs[index])))
+                else:
+                    places.add(passage.output)
+                    self._check_inputs_in_step(node, read, passage)
+        return places, mixed
 
-    def _fused(self, node: Node, read: dict[int, Tokens]) -> set[Place]:
+    def _check_inputs_in_step(self, node: Node, read: dict[int, TokenLayout], passage: _TokenPassage) -> None:
+        """An input that runs in step with the tokens must be merged with them, or else be the same for all of them."""
+        for index, place in passage.inputs.items():
+            if index in read and place in read[index].places:
+                continue
+            name = node.inputs[index]
+            if not is_pointwise(node) or not is_uniform(self.net, self.seen, name):
+                raise CannotMergeTokens(f"{node} applies '{name}', a mask or a term for each position")
+            self.uniform_inputs.append(UniformInput(node, index, place.axis))
+
+    def _follow_mixing(self, node: Node, read: dict[int, TokenLayout], mixed: set[tuple[int, int]]) -> TokenLayout:
+        """Return what is left of the tokens after a node that works along their axis, if merging can keep its result."""
+        if len(mixed) == 1 and list(read) == [0]:
+            ((_, from_end),) = mixed
+            axis = self.seen.rank(node.inputs[0]) + from_end
+            layout = read[0]
+            if node.op == "Softmax":
+                remaining = self._follow_softmax(node, layout, axis)
+            elif node.op in _POOLS:
+                remaining = self._follow_pool(node, layout, axis)
+            else:
+                remaining = self._follow_pick(node, layout, axis)
+            if remaining is not None and (layout.skipped or self.stands_alone(node.inputs[0], axis)):
+                return remaining
+        raise CannotMergeTokens(f"{node} mixes tokens, or depends on their positions")
+
+    def _follow_pick(self, node: Node, layout: TokenLayout, axis: int) -> TokenLayout | None:
+        """Accept a Slice that drops leading tokens, and a Slice or Gather of leading tokens, which are then protected."""
+        taken = picked(self.seen, node)
+        if taken is None or taken.axis != axis or taken.start < 0 or layout.skipped:
+            return None
+        if node.op == "Slice" and taken.end == TO_THE_END:
+            return TokenLayout(frozenset([Place(axis)]), layout.stage, skipped=taken.start)
+        if taken.end <= 0:
+            return None
+        self.protected = max(self.protected, taken.end)
+        return TokenLayout(frozenset(), layout.stage)
+
+    def _follow_softmax(self, node: Node, layout: TokenLayout, axis: int) -> TokenLayout | None:
+        """Accept an attention's Softmax, on `[batch, heads, queries, keys]` or `[batch × heads, queries, keys]`."""
+        scores = node.inputs[0]
+        rank = self.seen.rank(scores)
+        if rank not in (3, 4) or axis != rank - 1 or axis != node.attrs.get("axis", -1) % rank:
+            return None
+        if rank == 4 and 1 in self.seen.dynamic[scores]:  # that axis does not hold heads
+            return None
+        weights = (self.net.nodes[key].inputs[0] for key in self._attention_keys)
+        if not any(softmax_behind(self.net, name) is node for name in weights):
+            return None
+        self.sums.append((node, layout))
+        return TokenLayout(frozenset([Place(axis)]), layout.stage)
+
+    def _follow_pool(self, node: Node, layout: TokenLayout, axis: int) -> TokenLayout | None:
+        """Accept a pool over the tokens alone."""
+        rank = self.seen.rank(node.inputs[0])
+        axes = [2] if node.op == "GlobalAveragePool" else integers(self.seen, node, "axes", 1)
+        if rank != 3 or len(layout.places) != 1 or axes not in ([axis], [axis - rank]):
+            return None
+        if node.op not in ("ReduceMax", "ReduceMin"):
+            self.sums.append((node, layout))
+        return TokenLayout(frozenset(), layout.stage, layout.skipped)
+
+    def _follow_fused_attention(self, node: Node, read: dict[int, TokenLayout]) -> set[Place]:
+        """Return where the tokens come out of a fused attention op: nowhere if its queries are not the tokens."""
         if node.attrs.get("is_causal") or node.attrs.get("unidirectional"):
-            raise Refusal(f"{node} is causal")
-        packed = bool(node.domain) and node.op == "Attention"
-        idle = not node.domain and bool(node.input(3)) and is_uniform(self.net, self.seen, node.inputs[3])
-        if any(node.inputs[4 if idle or node.op == "MultiHeadAttention" else 3 :]) or any(node.outputs[1:]):
-            raise Refusal(f"{node} has a mask, a bias or a cache")
-        usual = all(tokens.places == {Place(self.seen.rank(node.inputs[i]) - 2)} for i, tokens in read.items())
-        placed = any(value for name, value in node.attrs.items() if "rotary" in name or "window" in name)
-        if placed or not usual or set(read) not in ([{0}] if packed else [{0, 1, 2}, {1, 2}]):
-            raise Refusal(f"{node} depends on the positions of tokens")
-        self.weighing.append((node, read[0 if packed else 1]))
-        return set(read[0].places if 0 in read else ())
+            raise CannotMergeTokens(f"{node} is causal")
+        if self._has_mask_or_cache(node):
+            raise CannotMergeTokens(f"{node} has a mask, a bias or a cache")
+        is_packed = bool(node.domain) and node.op == "Attention"  # one input gives the queries, keys and values
+        reads_usual_inputs = set(read) == {0} if is_packed else set(read) in ({0, 1, 2}, {1, 2})
+        has_usual_layouts = all(
+            layout.places == {Place(self.seen.rank(node.inputs[index]) - 2)} for index, layout in read.items()
+        )
+        uses_positions = any(value for name, value in node.attrs.items() if "rotary" in name or "window" in name)
+        if uses_positions or not has_usual_layouts or not reads_usual_inputs:
+            raise CannotMergeTokens(f"{node} depends on the positions of tokens")
+        keys = read[0] if is_packed else read[1]
+        self.sums.append((node, keys))
+        return set(read[0].places) if 0 in read else set()
+
+    def _has_mask_or_cache(self, node: Node) -> bool:
+        """Whether a fused attention op has optional inputs or outputs, but for a projection bias or a uniform mask."""
+        if node.domain:
+            is_fourth_harmless = node.op == "MultiHeadAttention"
+        else:
+            mask = node.input(ONNX_SCORE_BIAS)
+            is_fourth_harmless = bool(mask) and is_uniform(self.net, self.seen, mask)
+        optional_inputs = node.inputs[4:] if is_fourth_harmless else node.inputs[3:]
+        return any(optional_inputs) or any(node.outputs[1:])

@@ -1,0 +1,168 @@
+"""The op table: one `Op` record for each `(domain, op_type)`. `record.py` explains the fields."""
+
+from ..core.net import Node
+from . import (
+    attention,
+    attention_gradients,
+    convolution,
+    elementwise,
+    fused_norms,
+    grouped,
+    indexing,
+    normalising,
+    products,
+    recurrent,
+    reducing,
+    reshaping,
+    sizing,
+    slopes,
+    spatial,
+    through_time,
+    weighted,
+)
+from .elementwise import general_units, linear_units, rectifier_units
+from .record import Op
+
+ONNX = ""  # the domain of the standard ops
+ORT = "com.microsoft"  # the domain of onnxruntime's own ops
+
+# A row is a domain, one or more op types separated by spaces, and the record that they share.
+_ROWS: list[tuple[str, str, Op]] = [
+    # Arithmetic
+    (ONNX, "Identity", Op(linear_units, elementwise.identity_gradient)),
+    (ONNX, "Cast CastLike", Op(elementwise.cast_units, elementwise.identity_gradient)),
+    (ONNX, "Dropout", Op(elementwise.dropout_units, elementwise.identity_gradient)),
+    (ONNX, "Add Sum", Op(elementwise.add_units, elementwise.add_gradient)),
+    (ONNX, "Sub", Op(elementwise.add_units, elementwise.subtract_gradient)),
+    (ONNX, "Mean", Op(elementwise.add_units, elementwise.mean_gradient)),
+    (ONNX, "Neg", Op(linear_units, elementwise.negate_gradient)),
+    (ONNX, "Mul", Op(linear_units, elementwise.multiply_gradient)),
+    (ONNX, "Div", Op(elementwise.divide_units, elementwise.divide_gradient)),
+    (ONNX, "Pow", Op(general_units, elementwise.power_gradient)),
+    (ONNX, "Where", Op(general_units, elementwise.where_gradient)),
+    (ONNX, "Max Min Clip", Op(general_units, elementwise.min_max_gradient)),
+    (ONNX, "IsNaN IsInf Greater GreaterOrEqual Less LessOrEqual Equal Not And Or Xor", Op(general_units)),
+    # Activations, and other functions of one value
+    (ONNX, "Relu Abs", Op(rectifier_units, slopes.formula_gradient)),
+    (ONNX, "LeakyRelu PRelu", Op(rectifier_units, slopes.leaky_relu_gradient)),
+    (ONNX, "ThresholdedRelu Shrink HardSwish Sigmoid Tanh", Op(general_units, slopes.formula_gradient)),
+    (ONNX, "Erf Exp Log Sqrt Reciprocal", Op(general_units, slopes.formula_gradient)),
+    (ONNX, "Sin Cos Tan Asin Acos Acosh Atanh", Op(general_units, slopes.formula_gradient)),
+    (ONNX, "HardSigmoid", Op(general_units, slopes.hard_sigmoid_gradient)),
+    (ONNX, "Gelu", Op(general_units, slopes.gelu_gradient)),
+    (ORT, "Gelu BiasGelu FastGelu", Op(general_units, slopes.gelu_gradient, size=sizing.same_size)),
+    (ORT, "QuickGelu", Op(general_units, slopes.numeric_gradient, size=sizing.same_size)),
+    (ONNX, "Elu Selu Celu Mish Swish Softplus Softsign", Op(general_units, slopes.numeric_gradient)),
+    (ONNX, "Atan Sinh Cosh Asinh", Op(general_units, slopes.numeric_gradient)),
+    (ONNX, "Sign Floor Ceil Round", Op(general_units, slopes.zero_gradient)),
+    (ONNX, "Hardmax RandomNormalLike RandomUniformLike", Op(gradient=slopes.zero_gradient)),
+    # Normalisations
+    (ONNX, "Softmax LogSoftmax", Op(normalising.softmax_units, normalising.softmax_gradient)),
+    (
+        ONNX,
+        "BatchNormalization InstanceNormalization",
+        Op(normalising.channel_norm_units, normalising.channel_norm_gradient),
+    ),
+    (
+        ONNX,
+        "GroupNormalization",
+        Op(normalising.group_norm_units, normalising.channel_norm_gradient, size=sizing.same_size),
+    ),
+    (
+        ONNX,
+        "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
+        Op(normalising.layer_norm_units, normalising.layer_norm_gradient, size=sizing.same_size),
+    ),
+    (
+        ORT,
+        "SkipLayerNormalization SkipSimplifiedLayerNormalization",
+        Op(fused_norms.skip_norm_units, normalising.layer_norm_gradient, size=sizing.same_size, outputs=(0, 3)),
+    ),
+    (
+        ORT,
+        "EmbedLayerNormalization",
+        Op(gradient=fused_norms.embed_norm_gradient, size=sizing.embed_norm_size, outputs=(0, 2)),
+    ),
+    (ONNX, "LpNormalization", Op(gradient=normalising.lp_norm_gradient)),
+    (ONNX, "LRN", Op(gradient=normalising.lrn_gradient)),
+    # Reductions
+    (ONNX, "ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd", Op(reducing.units, reducing.gradient)),
+    (ONNX, "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp", Op(reducing.units, reducing.gradient)),
+    # Shapes
+    (ONNX, "Squeeze", Op(reshaping.squeeze_units, reshaping.reshape_gradient)),
+    (ONNX, "Unsqueeze", Op(reshaping.regroup_units, reshaping.reshape_gradient)),
+    (ONNX, "Flatten", Op(reshaping.regroup_units, reshaping.reshape_gradient, size=sizing.flatten_size)),
+    (ONNX, "Reshape", Op(reshaping.reshape_units, reshaping.reshape_gradient, size=sizing.reshape_size)),
+    (ONNX, "Transpose", Op(reshaping.transpose_units, reshaping.transpose_gradient)),
+    (ONNX, "Expand", Op(reshaping.expand_units, elementwise.identity_gradient, size=sizing.expand_size)),
+    (ONNX, "Tile", Op(gradient=reshaping.tile_gradient, size=sizing.resize_size)),
+    (ONNX, "DepthToSpace", Op(gradient=reshaping.depth_to_space_gradient)),
+    (ONNX, "SpaceToDepth", Op(gradient=reshaping.space_to_depth_gradient)),
+    (ONNX, "Shape", Op(reshaping.shape_units)),
+    (ONNX, "Range", Op(size=sizing.range_size)),
+    (ONNX, "ConstantOfShape", Op(size=sizing.constant_of_shape_size)),
+    # Indexing
+    (ONNX, "Concat", Op(indexing.concat_units, indexing.concat_gradient)),
+    (ONNX, "Split", Op(indexing.split_units, indexing.split_gradient, outputs=None)),
+    (ONNX, "Slice", Op(indexing.slice_units, indexing.slice_gradient, size=sizing.slice_size)),
+    (ONNX, "Gather", Op(indexing.gather_units, indexing.gather_gradient)),
+    (ONNX, "GatherElements", Op(gradient=indexing.gather_elements_gradient)),
+    (ONNX, "CumSum", Op(gradient=indexing.cumsum_gradient)),
+    # Pooling, padding and resizing
+    (ONNX, "MaxPool", Op(spatial.pool_units, spatial.max_pool_gradient)),
+    (ONNX, "AveragePool LpPool", Op(spatial.pool_units, spatial.summing_pool_gradient)),
+    (ONNX, "GlobalMaxPool GlobalAveragePool GlobalLpPool", Op(spatial.pool_units, reducing.gradient)),
+    (ONNX, "Pad", Op(spatial.pad_units, spatial.pad_gradient, size=sizing.pad_size)),
+    (ONNX, "Resize Upsample", Op(spatial.resize_units, spatial.resize_gradient, size=sizing.resize_size)),
+    # Ops with weights. For a node that is a layer, `weighted.trace_layer` takes the place of the unit rule.
+    (ONNX, "Conv ConvTranspose", Op(convolution.units, convolution.gradient, convolution.macs)),
+    (ONNX, "Gemm", Op(weighted.refuse_computed_weights, weighted.gemm_gradient, weighted.matmul_macs)),
+    (ONNX, "MatMul", Op(products.units, weighted.matmul_gradient, weighted.matmul_macs)),
+    (
+        ORT,
+        "FusedMatMul TransposeMatMul",
+        Op(products.units, products.fused_matmul_gradient, weighted.matmul_macs, products.size),
+    ),
+    (ONNX, "Einsum", Op(products.units, products.einsum_gradient, products.einsum_macs, products.size)),
+    (ONNX, "LSTM GRU RNN", Op(recurrent.units, through_time.gradient, recurrent.macs, outputs=None)),
+    # Fused attention
+    (ONNX, "Attention", Op(attention.fused_units, attention_gradients.fused_gradient, attention.fused_macs)),
+    (
+        ORT,
+        "MultiHeadAttention",
+        Op(attention.fused_units, attention_gradients.fused_gradient, attention.fused_macs, sizing.attention_size),
+    ),
+    (
+        ORT,
+        "Attention",
+        Op(attention.packed_units, attention_gradients.packed_gradient, attention.packed_macs, sizing.attention_size),
+    ),
+    (
+        ORT,
+        "GroupQueryAttention",
+        Op(grouped.units, grouped.gradient, attention.fused_macs, sizing.attention_size, outputs=(0, 1, 2)),
+    ),
+    (ONNX, "RotaryEmbedding", Op(attention.rotary_units, attention_gradients.rotary_gradient)),
+    (ORT, "RotaryEmbedding", Op(attention.rotary_units, attention_gradients.rotary_gradient, size=sizing.same_size)),
+    # Quantised ops, which are listed so that the user is told why nothing around them narrows
+    (ONNX, "QuantizeLinear DequantizeLinear DynamicQuantizeLinear", Op(weighted.refuse_quantised)),
+    (ONNX, "QLinearConv QLinearMatMul ConvInteger MatMulInteger", Op(weighted.refuse_quantised)),
+    (ORT, "QuantizeLinear DequantizeLinear DynamicQuantizeMatMul", Op(weighted.refuse_quantised)),
+    (ORT, "MatMulNBits QGemm QAttention", Op(weighted.refuse_quantised)),
+]
+OPS = {(domain, op_type): op for domain, op_types, op in _ROWS for op_type in op_types.split()}
+
+
+def op_of(node: Node) -> Op:
+    """Return the record for a node's op. That of an unknown op has no rules."""
+    return OPS.get((node.domain, node.op)) or Op()
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether each output element depends only on the input elements at its place."""
+    return op_of(node).units in elementwise.UNIT_RULES
+
+
+def is_quantised(node: Node) -> bool:
+    """Whether a node makes or reads quantised values."""
+    return op_of(node).units is weighted.refuse_quantised
