@@ -24,10 +24,11 @@ MIXING = {
 
 
 def attention(bias, mixing="plain", tokens="T", rest="y = Identity(y1)", **extra):
+    """Build attention with four heads and a `bias` on its scores. Nothing reads the second head."""
     body = f"{OFFSETS} {bias} h = MatMul(x, w1) {MIXING[mixing]} y1 = MatMul(o1, w2) {rest}"
     constants = {"first": [0], "second": [1], "origin": [0, 0], "last": [2, 3], "four": [1, 4], "window": [1, 4, 5, 5]}
     constants |= {"heads": [0, 0, 4, 2], "flat": [0, 0, 8], "index": np.arange(25) % 3}
-    constants |= {name: np.array(at) for at, name in enumerate(("zero", "one", "two"))}
+    constants |= {"zero": np.array(0), "one": np.array(1), "two": np.array(2)}
     constants |= {"w1": (5, 8), "w2": (8, 5), "table": (3, 4), "whole": (1, 4, 40, 40)} | extra
     model = build(f"(float[N,{tokens},5] x) => (float[N,{tokens},5] y)", body, **constants)
     return change(model, "w2", np.s_[2:4], 0)
@@ -47,9 +48,13 @@ def test_a_table_that_is_spread_ahead_of_time_narrows_with_a_refit():
 
 
 def test_layers_that_share_a_table_keep_the_same_heads():
-    rest = f"h2 = MatMul(y1, w3) {MIXING['fused'].replace('o1', 'o2').replace('h, ', 'h2, ')} y = MatMul(o2, w4)"
+    rest = """h2 = MatMul(y1, w3)
+        o2 = com.microsoft.MultiHeadAttention<num_heads=4>(h2, h2, h2, , , bias)
+        y = MatMul(o2, w4)"""
     model = attention(BIASES["gathered"], rest=rest, w3=(5, 8), w4=(8, 5))
-    assert_lossless(change(change(model, "w4", np.s_[2:6], 0), "w2", np.s_[6:], 0), {"w1": 1})
+    model = change(model, "w4", np.s_[2:6], 0)
+    model = change(model, "w2", np.s_[6:], 0)
+    assert_lossless(model, {"w1": 1})
 
 
 def test_a_bias_that_something_else_sums_keeps_its_heads():

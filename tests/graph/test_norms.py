@@ -11,6 +11,7 @@ DECOMPOSED = """g = Reshape(r, grouped) n = InstanceNormalization(g, ones, zeros
 
 
 def group_norm(form, groups):
+    """Build a CNN with a group normalisation, whose `form` is "decomposed" or the opset of the single op."""
     if form == "decomposed":
         constants = {"ones": np.ones(groups, np.float32), "zeros": np.zeros(groups, np.float32), "gain": (8, 1, 1)}
         return conv(DECOMPOSED, grouped=[0, groups, -1], **constants)

@@ -18,6 +18,7 @@ def einsum(equation, *operands):
 
 
 def pair(first, second, w1, w2, rank=3, **extra):
+    """Build two layers, given as expressions, with a Sigmoid between them. The output has `rank` axes."""
     body = f"h = {first} a = Sigmoid(h) y = {second}"
     return build(f"(float[N,4,5] x) => (float[{','.join('?' * rank)}] y)", body, w1=w1, w2=w2, **extra)
 
@@ -53,10 +54,14 @@ def test_other_weights_are_layers_too(first, second, w1, axis, w2, rank):
 
 
 def test_attention_with_three_axis_weights():
-    body = " ".join(f"{n} = {einsum('btc,hcd->bhtd', 'x', 'w' + n)}" for n in "qkv") + (
-        f" r = {einsum('bhtd,hde->bhte', 'q', 'own')} s = {einsum('...id,...jd', 'r', 'k')} p = Softmax(s)"
-        f" m = {einsum('bhij,bhjd->bihd', 'p', 'v')} y = {einsum('bihd,dhc->bic', 'm', 'wo')}"
-    )
+    body = """q = Einsum<equation="btc,hcd->bhtd">(x, wq)
+        k = Einsum<equation="btc,hcd->bhtd">(x, wk)
+        v = Einsum<equation="btc,hcd->bhtd">(x, wv)
+        r = Einsum<equation="bhtd,hde->bhte">(q, own)
+        s = Einsum<equation="...id,...jd">(r, k)
+        p = Softmax(s)
+        m = Einsum<equation="bhij,bhjd->bihd">(p, v)
+        y = Einsum<equation="bihd,dhc->bic">(m, wo)"""
     shapes = dict.fromkeys(("wq", "wk", "wv"), (4, 5, 3)) | {"wo": (3, 4, 5), "own": (4, 3, 3)}
     model = change(build("(float[N,T,5] x) => (float[N,T,5] y)", body, **shapes), "wo", np.s_[:, 1], 0)
     assert_lossless(model, {"wq": 1})

@@ -27,6 +27,7 @@ NUMBERS |= {"rest": [-1], "large": [400]}
 
 
 def sized(steps):
+    """Build a CNN for any image size, with redundant channels and a chain of `STEPS` between its layers."""
     names = ["r", *(f"v{n}" for n in range(len(steps) - 1)), "a"]
     body = " ".join(step.format(i=i, o=o) for step, i, o in zip(steps, names, names[1:]))
     return plant(conv(body, sides="H,W", w2=(4, 8, 1, 1), **NUMBERS), "w1", "b1")
@@ -62,8 +63,10 @@ def test_a_width_is_proved_through_an_expand_as_torch_exports_it():
 
 
 def listing(model, *names):
-    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in names):
-        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    """List some initializers among the graph's inputs too, and plant redundant units."""
+    for tensor in model.graph.initializer:
+        if tensor.name in names:
+            model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     return plant(model, "w1", "b1")
 
 
@@ -72,7 +75,8 @@ def test_a_default_may_be_overridden(gain):
     model = listing(dense("r = Sigmoid(h) a = Mul(r, gain)", gain=gain), "gain", "w1")
     assert_equivalent(model, compress(model).model, feed=random_feed(model) | {"gain": normal(len(gain))})
     if len(gain) == 1:
-        assert "gain" in [value.name for value in compress(model, retention=0.5, max_error=np.inf).model.graph.input]
+        result = compress(model, retention=0.5, max_error=np.inf)
+        assert "gain" in [value.name for value in result.model.graph.input]
 
 
 @pytest.mark.parametrize("names", ["w1 b1", "w1 b1 w2 b2 gain"])

@@ -54,9 +54,11 @@ def test_a_cache_keeps_the_heads_and_is_made_up_when_missing():
 
 
 def test_what_lies_under_the_padding_changes_nothing():
-    clean, options = sentences(300), {"retention": 0.5, "max_error": np.inf}
+    clean = sentences(300)
+    options = {"retention": 0.5, "max_error": np.inf}
     noisy = clean | {"input_ids": np.where(clean["attention_mask"], clean["input_ids"], 49)}
-    a, b = (compress(block(), data=data, **options).report for data in (clean, noisy))
+    a = compress(block(), data=clean, **options).report
+    b = compress(block(), data=noisy, **options).report
     assert [group.kept for group in a.groups] == [group.kept for group in b.groups]
     assert a.error == pytest.approx(b.error, rel=1e-3)
 
@@ -104,8 +106,11 @@ def test_a_language_model_reports_agreement_on_its_next_tokens():
     body = "e = Gather(table, input_ids) h = MatMul(e, w1) a = Tanh(h) y = MatMul(a, w2)"
     signature = "(int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,50] y)"
     model = build(signature, body, table=normal(50, 16), w1=(16, 40), w2=(40, 50))
-    result, feed = compress(model, retention=0.2, data=sentences(1000), max_error=np.inf), sentences(300, seed=1)
-    old, new = (run(m, feed)[0].argmax(2)[feed["attention_mask"] > 0] for m in (model, result.model))
+    result = compress(model, retention=0.2, data=sentences(1000), max_error=np.inf)
+    feed = sentences(300, seed=1)
+    is_real = feed["attention_mask"] > 0
+    old = run(model, feed)[0].argmax(2)[is_real]
+    new = run(result.model, feed)[0].argmax(2)[is_real]
     assert result.report.agreement == pytest.approx((old == new).mean(), abs=0.07)
     assert result.report.agreement < 0.9
 

@@ -121,7 +121,7 @@ def _input_gradient(tape: Tape, node: Node, grad: str, geometry: _ConvGeometry) 
     if window.transposed:
         return tape.Conv(grad, weight, pads=geometry.pads, **attrs)
 
-    # At stride 1, a Conv with mirrored taps is the faster adjoint, unless the weight to be mirrored is the larger value.
+    # At stride 1, a Conv with mirrored taps is the faster adjoint, unless there is a large weight to mirror.
     mirrored_pads = [reach - 1 - pad for reach, pad in zip(window.reach * 2, geometry.begin + geometry.end)]
     has_large_weight = window.taps > 1 and groups == 1 and prod(weight_shape) > prod(tape.shape[node.outputs[0]])
     if geometry.is_strided or min(mirrored_pads) < 0 or has_large_weight:

@@ -4,9 +4,12 @@ from math import prod
 
 import numpy as np
 
+from ...arrays import Array
 from ..core.net import Node
 from ..units.tracer import Editor, Tracer, along, varying
 from .tape import Tape, spans
+
+_SLICE_BOUNDS = {"starts": 1, "ends": 2}  # attributes before opset 10, and these inputs from then on
 
 
 def concat_units(tracer: Tracer, node: Node) -> None:
@@ -120,9 +123,6 @@ def slice_units(tracer: Tracer, node: Node) -> None:
     tracer.edits.append(edit)
 
 
-_SLICE_BOUNDS = {"starts": 1, "ends": 2}  # attributes before opset 10, and these inputs from then on
-
-
 def _slice_bound(tracer: Tracer, node: Node, name: str, at: int) -> int | None:
     """Return one entry of a Slice's starts or ends, or None if it may vary."""
     if name in node.attrs:
@@ -184,7 +184,7 @@ def slice_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
     return grad
 
 
-def sliced_indices(length: int, start: int, end: int, step: int) -> np.ndarray:
+def sliced_indices(length: int, start: int, end: int, step: int) -> Array:
     """Return the indices that a Slice takes from an axis. Unlike Python, ONNX clamps a start before the axis to 0."""
     return np.arange(length)[max(start, -length) : end : step]
 

@@ -5,7 +5,7 @@ To add an op:
 1. Add a row to `table.py`. Most ops can reuse rules: any smooth activation, for example, is
    `Op(units=elementwise.general_units, gradient=slopes.numeric_gradient)`.
 2. Write any new rule in the module of the op's family. `Op` says what each kind of rule must do.
-3. Add a case to `CASES` in `tests/graph/test_gradients.py`, which checks the gradient against finite differences.
+3. Add a case to `tests/graph/gradient_cases.py`, so that the gradient is checked against finite differences.
    Test a new unit rule with `assert_lossless` and `assert_frozen` from `tests/helpers.py`.
 """
 

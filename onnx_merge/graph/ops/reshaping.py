@@ -84,7 +84,7 @@ def regroup_units(tracer: Tracer, node: Node) -> Array | None:
 
 
 def squeeze_units(tracer: Tracer, node: Node) -> None:
-    """Pass units through a Squeeze. One without axes would remove a unit axis that narrows to 1, so that is put back."""
+    """Pass units through a Squeeze. Without axes it would remove a unit axis that narrows to 1, which is put back."""
     source = node.inputs[0]
     output = node.outputs[0]
     axes = tracer.integers(node, "axes", 1)

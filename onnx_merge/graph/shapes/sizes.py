@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class SymbolicSize:
-    """A length that is `factor` times the product of some unknowns, such as 12 × batch × tokens. It is never negative."""
+    """A length that is `factor` times some unknowns, such as 12 × batch × tokens. It is never negative."""
 
     unknowns: tuple[str, ...]
     factor: int = 1

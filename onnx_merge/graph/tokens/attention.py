@@ -1,4 +1,4 @@
-"""Finds the parts of attention in a graph: the node that mixes values, its Softmax, its keys, and masks of no effect."""
+"""Finds the parts of attention in a graph: what mixes the values, its Softmax, its keys, and uniform masks."""
 
 from dataclasses import dataclass
 

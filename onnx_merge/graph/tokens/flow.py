@@ -223,7 +223,7 @@ class TokenFlow:
             self.uniform_inputs.append(UniformInput(node, index, place.axis))
 
     def _follow_mixing(self, node: Node, read: dict[int, TokenLayout], mixed: set[tuple[int, int]]) -> TokenLayout:
-        """Return what is left of the tokens after a node that works along their axis, if merging can keep its result."""
+        """Return what is left of the tokens after a node that works along their axis, or refuse to merge them."""
         if len(mixed) == 1 and list(read) == [0]:
             ((_, from_end),) = mixed
             axis = self.seen.rank(node.inputs[0]) + from_end
@@ -239,7 +239,7 @@ class TokenFlow:
         raise CannotMergeTokens(f"{node} mixes tokens, or depends on their positions")
 
     def _follow_pick(self, node: Node, layout: TokenLayout, axis: int) -> TokenLayout | None:
-        """Accept a Slice that drops leading tokens, and a Slice or Gather of leading tokens, which are then protected."""
+        """Accept a Slice that drops leading tokens, or a node that reads only leading ones, which it protects."""
         taken = picked(self.seen, node)
         if taken is None or taken.axis != axis or taken.start < 0 or layout.skipped:
             return None
