@@ -6,6 +6,7 @@ answers that class there, the candidate has lost 0.8 true positives.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,108 +16,157 @@ from ..methods import windows
 from ..settings import SETTINGS
 from .judge import Judge
 from .parts import Part
-from .task import Task, Values, fair_share, is_broken, padding, read
+from .task import Task, Values, fair_share, padding
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """What a candidate loses of the score of one output or class."""
+    """What a candidate loses of the score of one output column or class."""
 
     lost: float  # a share of the original's score
-    what: str  # such as "the recall of class 3"
-    part: str
+    what: str  # which score, such as "the recall of class 3"
+    part: str  # the name of the part that has the column or class
 
 
 def answers(part: Part, p: Array) -> Array:
-    """Which classes are answered, for probabilities `[cells, classes]`."""
+    """Return a mask `[cells, classes]` of the classes that are answered, from probabilities of that shape."""
     if part.link == "Sigmoid" or part.threshold:
         return p > (part.threshold or 0.5)
     return np.arange(p.shape[1]) == p.argmax(1)[:, None]
 
 
 def class_shares(part: Part, answered: Array) -> Array:
-    """From answers `[cells, classes]`. One more of each class is counted, so that few samples make no class rare."""
+    """Return the share `[classes]` of the cells that each class is answered in, from a mask `[cells, classes]`.
+
+    One more answer of each class is counted (Laplace smoothing), so that a lack of samples makes no class rare.
+    """
     classes = answered.shape[1] if part.link == "Softmax" else 2
     return (answered.sum(0) + 1) / (len(answered) + classes)
 
 
 def inverted(part: Part, shares: Array) -> Array:
-    """The sigmoid outputs that mostly say yes. There the class to watch is the answer no."""
+    """Return a mask `[classes]` of the sigmoid outputs that mostly say yes. Their rarer class is the answer no."""
     return (shares > 0.5) & (part.link == "Sigmoid")
 
 
 def is_rare(part: Part, shares: Array) -> Array:
-    return np.where(inverted(part, shares), 1 - shares, shares) < fair_share(part, len(shares))
+    """Return a mask `[classes]` of the classes that get less than a fair share of the answers."""
+    rarer_shares = np.where(inverted(part, shares), 1 - shares, shares)
+    return rarer_shares < fair_share(part, len(shares))
 
 
-def watched(task: Task, part: Part) -> Array:
-    """Which classes of a part are judged on their own: every sigmoid, and the rare ones of a Softmax."""
+def _judged_alone(task: Task, part: Part) -> Array:
+    """Return a mask `[classes]` of those that are judged on their own: every sigmoid, and a Softmax's rare classes."""
     return is_rare(part, task.shares[part]) | (part.link == "Sigmoid")
 
 
-class ClassJudge:
-    def __init__(self, judge: Judge, real: bool = True, weights: Array | None = None) -> None:
-        """Samples that are not `real` say nothing of which classes of a Softmax are rare.
+class _ClassCounts(NamedTuple):
+    """The counts that recall and F1 are made of. Each is a number for one class, or an array `[classes]`."""
 
-        `weights` say how many samples each of the judge's stands for, where rare classes were drawn more often.
+    samples: Any  # in which the original answers the class
+    positives: Any  # the cells that are expected to be of the class: the sum of the original's probabilities
+    old_answers: Any  # the cells in which the original answers the class
+    new_answers: Any  # those in which the candidate does
+    common_answers: Any  # those in which both do
+    old_true_positives: Any  # as expected among the original's answers
+    new_true_positives: Any  # as expected among the candidate's
+
+
+class ClassJudge:
+    """Measures what a candidate loses in each class that an average over all samples would hide."""
+
+    def __init__(self, judge: Judge, real: bool = True, weights: Array | None = None) -> None:
+        """Judge on the samples of `judge`.
+
+        Samples that are not `real` say nothing of which classes of a Softmax are rare, so on them only sigmoids are
+        judged. Where rare classes were drawn more often, `weights` `[samples]` say how many samples each stands for.
         """
-        self._judge, task = judge, judge.task
-        self._parts = [part for part in task.shares if watched(task, part).any() and (real or part.link == "Sigmoid")]
+        self._judge = judge
+        self._task = judge.task
         self._weights = np.ones(judge.samples) if weights is None else weights
+        self._parts = [part for part in self._task.shares if _judged_alone(self._task, part).any()]
+        if not real:
+            self._parts = [part for part in self._parts if part.link == "Sigmoid"]
 
     def shortfalls(self, net: Net) -> list[Shortfall]:
+        """Run the candidate `net`, and return what it loses in each rare class and each sigmoid output."""
         if not self._parts:
             return []
-        sums = dict.fromkeys(self._parts, np.zeros(()))
+        totals = dict.fromkeys(self._parts, np.zeros(()))
         start = 0
         for size, old, new in self._judge.pairs(net):
+            weights = self._weights[start : start + size]
             for part in self._parts:
-                sums[part] = sums[part] + self._counts(part, old, new, self._weights[start : start + size])
+                totals[part] = totals[part] + np.array(self._count(part, old, new, weights))
             start += size
-        return [found for part, counts in sums.items() for found in self._shortfalls(part, counts)]
+        return [shortfall for part, counts in totals.items() for shortfall in self._part_shortfalls(part, counts)]
 
-    def _counts(self, part: Part, old: Values, new: Values, weights: Array) -> Array:
-        """`[7, classes]`, for one batch: the samples that show each class, and then the sums that `_lost` takes."""
-        judge, task = self._judge, self._judge.task
-        p = judge.probabilities(part, read(part, old))
-        q = np.zeros_like(p) if is_broken(part, old, new) else judge.probabilities(part, read(part, new))
-        if judge.confident is not None and part in task.rare:
-            before, faded = (windows.rows(x, part.axis) > 0 for x in judge.confident_cells(part, p, q))
-            after = before & ~faded
-            p = before
-        else:
-            p, q = windows.rows(p, part.axis), windows.rows(q, part.axis)
-            other_way = inverted(part, task.shares[part])
-            before, after = answers(part, p) ^ other_way, answers(part, q) ^ other_way
-            p = np.where(other_way, 1 - p, p)
-        counted = padding(part, old).ravel() * weights.repeat(len(p) // len(weights))
-        confidence = task.confidence(part, old) if judge.confident is not None else None
-        if confidence is not None and part not in task.rare:  # a detector's classes count where there is an object
-            counted = counted * (confidence.ravel() >= judge.confident)
-        shown = (before & (counted[:, None] > 0)).reshape(len(weights), -1, p.shape[1]).any(1).sum(0)
-        sums = [counted @ x for x in (p, before, after, before & after, p * before, p * after)]
-        return np.array([shown, *sums])
+    def _count(self, part: Part, old: Values, new: Values, weights: Array) -> _ClassCounts:
+        """Count one batch, whose samples have these `weights`."""
+        truth, old_answers, new_answers = self._answers(part, old, new)
+        cells, classes = truth.shape
+        counted = padding(part, old).ravel() * weights.repeat(cells // len(weights))
+        if self._judge.confident is not None and part not in self._task.rare:
+            confidence = self._task.confidence(part, old)
+            if confidence is not None:  # a detector's classes count where there is an object
+                counted = counted * (confidence.ravel() >= self._judge.confident)
+        is_shown = old_answers & (counted[:, None] > 0)
+        return _ClassCounts(
+            samples=is_shown.reshape(len(weights), -1, classes).any(1).sum(0),
+            positives=counted @ truth,
+            old_answers=counted @ old_answers,
+            new_answers=counted @ new_answers,
+            common_answers=counted @ (old_answers & new_answers),
+            old_true_positives=counted @ (truth * old_answers),
+            new_true_positives=counted @ (truth * new_answers),
+        )
 
-    def _shortfalls(self, part: Part, counts: Array) -> Iterator[Shortfall]:
-        """Of each class that enough samples show, and of the others together."""
+    def _answers(self, part: Part, old: Values, new: Values) -> tuple[Array, Array, Array]:
+        """Return what stands in for the labels, the original's answers and the candidate's, each `[cells, classes]`."""
+        p, q = self._judge.probability_pair(part, old, new)
+        if self._judge.confident is not None and part in self._task.rare:
+            # A detector's confident cells are taken as the truth.
+            is_confident, is_lost = self._judge.confident_cells(part, p, q)
+            detected = windows.rows(is_confident, part.axis) > 0
+            lost = windows.rows(is_lost, part.axis) > 0
+            return detected, detected, detected & ~lost
+        p = windows.rows(p, part.axis)
+        q = windows.rows(q, part.axis)
+        is_inverted = inverted(part, self._task.shares[part])
+        truth = np.where(is_inverted, 1 - p, p)
+        return truth, answers(part, p) ^ is_inverted, answers(part, q) ^ is_inverted
+
+    def _part_shortfalls(self, part: Part, counts: Array) -> Iterator[Shortfall]:
+        """Yield a shortfall for each class that enough samples show, and one for the other classes together.
+
+        `counts` is `[fields of _ClassCounts, classes]`.
+        """
         by_f1 = part.link == "Sigmoid" and self._judge.confident is None
-        score, noun = ("F1", "column") if by_f1 else ("recall", "class")
-        wanted, enough = watched(self._judge.task, part), counts[0] >= SETTINGS.least_shown
-        for at in np.flatnonzero(wanted & enough):
-            what = f"the {score} of {noun} {at}" if len(wanted) > 1 else f"the {score}"
-            yield Shortfall(_lost(counts[1:, at], by_f1), what, part.name)
-        others = counts[:, wanted & ~enough].sum(1)
-        if others[0] >= SETTINGS.least_shown:
-            yield Shortfall(_lost(others[1:], by_f1), f"the {score} of the rarest classes", part.name)
+        score = "F1" if by_f1 else "recall"
+        noun = "column" if by_f1 else "class"
+        is_judged = _judged_alone(self._task, part)
+        has_enough = _ClassCounts(*counts).samples >= SETTINGS.least_shown
+
+        for index in np.flatnonzero(is_judged & has_enough):
+            what = f"the {score} of {noun} {index}" if len(is_judged) > 1 else f"the {score}"
+            yield Shortfall(_share_lost(_ClassCounts(*counts[:, index]), by_f1), what, part.name)
+
+        rarest = _ClassCounts(*counts[:, is_judged & ~has_enough].sum(1))
+        if rarest.samples >= SETTINGS.least_shown:
+            yield Shortfall(_share_lost(rarest, by_f1), f"the {score} of the rarest classes", part.name)
 
 
-def _lost(sums: Array, by_f1: bool) -> float:
-    """The share of its F1 or recall that a class lost. It is never taken to be far under the disagreement."""
-    expected, said_before, said_after, said_by_both, right_before, right_after = sums
+def _share_lost(counts: _ClassCounts, by_f1: bool) -> float:
+    """Return the share of its F1, or else of its recall, that one class lost.
+
+    The original's probabilities may be wrong, so the loss is never taken to be far under the share of changed answers.
+    """
     if by_f1:
-        kept = right_after / (expected + said_after) / (right_before / (expected + said_before))
-        agreement = 2 * said_by_both / (said_before + said_after)
+        old_half_f1 = counts.old_true_positives / (counts.positives + counts.old_answers)
+        new_half_f1 = counts.new_true_positives / (counts.positives + counts.new_answers)
+        kept = new_half_f1 / old_half_f1
+        agreement = 2 * counts.common_answers / (counts.old_answers + counts.new_answers)
     else:
-        kept = right_after / right_before
-        agreement = said_by_both / said_before
+        kept = counts.new_true_positives / counts.old_true_positives
+        agreement = counts.common_answers / counts.old_answers
     return float(max(1 - kept, SETTINGS.drop_per_flip * (1 - agreement)))

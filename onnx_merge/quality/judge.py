@@ -1,247 +1,276 @@
-"""Measures how far a candidate is from the original, on one set of samples."""
+"""Measures how far a candidate is from the original, on one set of samples.
+
+Throughout, `old` is the original's values for one batch and `new` is the candidate's. `p` and `q` are their
+probabilities. `Part` explains cells and channels.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, Feed, Lazy, Store
+from ..arrays import Array
 from ..graph.core.net import Net
-from ..graph.rewrites.recurrence import joined
-from ..runtime.engine import Engine
-from ..runtime.layerwise import LayerwiseRunner
-from ..runtime.samples import Batch
 from ..settings import SETTINGS
+from .distance import Distance, Ratio
 from .parts import Part
+from .reference import Reference, sum_by_sample
 from .task import Task, Values, along, is_broken, padding, probabilities, read
 
-CONSTANT = 1e-4  # the weights make the columns' variations alike, so one with this share of the mean is constant
-Pair = tuple[int, Values, Values]  # one batch: its size, the original's values and the candidate's
+# The weights make the columns' variations alike, so a column with less than this share of their mean is constant.
+CONSTANT_SHARE = 1e-4
+LOGIT_SPREAD = 2  # the standard deviation over the classes that very flat scores are stretched to
+
+
+class BatchPair(NamedTuple):
+    """One batch, as the original and a candidate compute it."""
+
+    size: int
+    old: Values
+    new: Values
 
 
 @dataclass(frozen=True)
-class Ratio:
-    """`Σ lost / Σ total`, from one pair for each sample."""
+class _AnswerTerms:
+    """What each answer of one batch adds to `Distance.flips` and `Distance.drops`. All are 0 if it is not counted."""
 
-    lost: Array
-    total: Array
-
-    @property
-    def value(self) -> float:
-        return float(np.nan_to_num(self.lost.sum() / (self.total.sum() or 1), nan=np.inf, posinf=np.inf))
-
-    @property
-    def error(self) -> float:
-        """The standard error, by the delta method."""
-        return float(np.nan_to_num(np.linalg.norm(self.lost - self.value * self.total) / (self.total.sum() or 1)))
+    flipped: Array  # 1 where the candidate answers otherwise
+    counted: Array  # 1 for each answer
+    lost: Array  # how much less likely the candidate's answer is to be right than the original's
+    score: Array  # how likely the original's answer is to be right
 
 
-@dataclass
-class Distance:
-    """By the name of each part that varies."""
+class _RatioSums:
+    """Collects the terms of a `Ratio`, batch by batch."""
 
-    squares: dict[str, Ratio] = field(default_factory=dict)  # squared error, of the variation
-    flips: dict[str, Ratio] = field(default_factory=dict)  # decisions that changed, or confident cells that faded
-    drops: dict[str, Ratio] = field(default_factory=dict)  # of the score, were the original's probabilities true
-    columns: dict[str, Array] = field(default_factory=dict)  # like `squares`, for each column that is judged apart
+    def __init__(self) -> None:
+        self._lost: list[Array] = []
+        self._total: list[Array] = []
 
-    def include(self, other: Distance) -> None:
-        """Add the parts of another."""
-        self.squares |= other.squares
-        self.flips |= other.flips
-        self.drops |= other.drops
-        self.columns |= other.columns
+    def add(self, lost: Array, total: Array, samples: int) -> None:
+        """Add a batch of so many `samples`, from terms for each of its cells."""
+        self._lost.append(sum_by_sample(lost, samples))
+        self._total.append(sum_by_sample(total, samples))
 
-    @property
-    def errors(self) -> dict[str, float]:
-        return {name: ratio.value**0.5 for name, ratio in self.squares.items()}
-
-    @property
-    def error(self) -> float:
-        return max(self.errors.values(), default=0.0)
-
-    @property
-    def agreement(self) -> float | None:
-        return min((1 - ratio.value for ratio in self.flips.values()), default=None)
-
-
-class Reference:
-    """The original's outputs on some batches, kept for many comparisons."""
-
-    def __init__(
-        self, engine: Engine, net: Net, names: Sequence[str], batches: Sequence[Batch], pinned: Sequence[str] = ()
-    ) -> None:
-        """The batches also hold the `pinned` inner values, which take the place of those that a net would compute."""
-        self._engine, self._names, self._batches, self._pinned = engine, names, batches, pinned
-        store = Store()
-        self.sizes, self.items = [b.size for b in batches], [item for batch in batches for item in batch.items]
-        self._held: list[dict[str, Lazy]] = [{n: store.keep(x) for n, x in values.items()} for values in self.run(net)]
-
-    def run(self, net: Net) -> Iterator[dict[str, Any]]:
-        return LayerwiseRunner(self._engine, joined(net), self._batches, self._names, pinned=self._pinned).fetch(
-            self._names
-        )
-
-    def __iter__(self) -> Iterator[Values]:
-        return ({name: x.read() for name, x in held.items()} for held in self._held)
-
-    def feeds(self) -> Iterator[Feed]:
-        return (batch.read() for batch in self._batches)
-
-    def variation(self, task: Task, part: Part) -> Array:
-        """For each sample, the weighted `Σ (y − mean)²`; zeros where that is lost in rounding."""
-        variation, magnitude = [], 0.0
-        for size, values, deviations in zip(self.sizes, self, self._deviations(task, part)):
-            variation.append(_by_sample(deviations, size))
-            squares = task.weights(part, values) * np.square(judged(task, part, values), dtype=float)
-            magnitude += float((squares * task.own_share(part)).sum())
-        found = np.concatenate(variation)
-        return found if found.sum() > 1e-10 * magnitude else np.zeros_like(found)
-
-    def column_variation(self, task: Task, part: Part) -> Array:
-        """The same, summed over the samples for each column."""
-        return np.sum([_by_column(task, part, deviations) for deviations in self._deviations(task, part)], 0)
-
-    def _deviations(self, task: Task, part: Part) -> Iterator[Array]:
-        """For each batch, the weighted `(y − mean)²`, less the share that is copied from an input.
-
-        The mean is over samples, and over any axis whose size differs between them.
-        """
-        shapes = [held[part.name].shape or (1,) for held in self._held]
-        pooled = {axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1}
-        axes = tuple(pooled | {0} if max(self.sizes) > 1 or shapes[0][0] == 1 else pooled)
-        total: Any = 0.0
-        count: Any = 1e-300
-        for values in self:
-            y = judged(task, part, values)
-            real = np.broadcast_to(padding(part, values), y.shape)
-            total = total + (y * real).sum(axes, float, keepdims=True)
-            count = count + real.sum(axes, float, keepdims=True)
-        for values in self:
-            squares = np.square(judged(task, part, values) - total / count)
-            yield task.weights(part, values) * task.own_share(part) * squares
-
-
-def judged(task: Task, part: Part, values: Values) -> Array:
-    """The numbers whose error counts: a part's values or, of a reconstruction that a Sigmoid bounds, the Sigmoid's."""
-    y = read(part, values)
-    return probabilities(part, y) if part.link and part in task.columns and task.columns[part].copies else y
-
-
-def _by_column(task: Task, part: Part, x: Array) -> Array:
-    others = set(range(x.ndim)) - set(task.columns[part].axes)
-    return x.sum(tuple(others), float).ravel()
-
-
-def _by_sample(x: Array, samples: int) -> Array:
-    return x.reshape(samples, -1).sum(1, float)
-
-
-def _rescaled(task: Task, reference: Reference) -> Task:
-    """The task with each column weighted by its spread on these very samples. One that is constant stays as it is."""
-    columns = dict(task.columns)
-    for part, found in task.columns.items():
-        if found.axes and (totals := reference.column_variation(task, part)).any():
-            varying = totals > CONSTANT * totals.mean()
-            factors = np.where(varying, totals[varying].mean() / np.where(varying, totals, 1), 1)
-            shape = found.own_share.shape
-            columns[part] = replace(found, weights=found.weights * factors.reshape(shape).astype(np.float32))
-    return replace(task, columns=columns)
+    def ratio(self) -> Ratio:
+        """Return the ratio over all batches."""
+        return Ratio(np.concatenate(self._lost), np.concatenate(self._total))
 
 
 class Judge:
+    """Compares candidates with the original on the samples of one `Reference`. `distance` is the entry point.
+
+    Attributes:
+        task: The task, with its columns weighted by their spread on these samples.
+        samples: How many samples there are.
+        variation: The original's variation `[samples]` in each part that varies. Only those parts are judged.
+        confident: For a detector, the probability from which a cell counts as a detection. Otherwise None.
+    """
+
     def __init__(self, reference: Reference, task: Task) -> None:
         self.reference = reference
-        self.task = task = _rescaled(task, reference)
+        self.task = _with_rescaled_columns(task, reference)
         self.samples = sum(reference.sizes)
-        self.variation = {part: v for part in task.parts if (v := reference.variation(task, part)).any()}
-        apart = [part for part in self.variation if part in task.columns and task.columns[part].axes]
-        self._column_variation = {part: reference.column_variation(task, part) for part in apart}
-        # Scores that are no logits, such as those of a net trained on squared error, would hide every flip.
-        first = next(iter(reference))
-        spreads = {part: float(read(part, first).std(part.axis).mean()) for part in self.variation}
-        self._sharpness = {
-            p: 2 / s if p.link == "Softmax" and not (p.centred or p.squashed) and 0 < s < 1 else 1
-            for p, s in spreads.items()
-        }
-        self.confident = self._threshold() if task.name == "detection" and task.rare else None
 
-    def _threshold(self) -> float:
-        """A cell is confident over one half or, where too few are, if it is among the most confident."""
-        top: Array = np.zeros(0, np.float32)
-        for cells in (self.task.confidence(part, values) for part in self.task.rare for values in self.reference):
-            top = top if cells is None else np.sort(np.append(top, cells))[-SETTINGS.least_confident_cells :]
-        return min(0.5, float(top[0]))
+        self.variation: dict[Part, Array] = {}
+        self._column_variation: dict[Part, Array] = {}
+        for part in self.task.parts:
+            variation = reference.variation(self.task, part)
+            if not variation.any():
+                continue
+            self.variation[part] = variation
+            if part in self.task.columns and self.task.columns[part].axes:
+                self._column_variation[part] = reference.column_variation(self.task, part)
+
+        first_batch = next(iter(reference))
+        self._sharpness = {part: _sharpness(part, first_batch) for part in self.variation}
+        self.confident = self._confidence_threshold() if task.name == "detection" and task.rare else None
+
+    def distance(self, net: Net) -> Distance:
+        """Run the candidate `net` on the samples, and measure how far it is from the original."""
+        return self.between(self.pairs(net))
+
+    def pairs(self, net: Net) -> Iterator[BatchPair]:
+        """Run the candidate `net`, and yield each batch of its values beside the original's."""
+        return map(BatchPair, self.reference.sizes, self.reference, self.reference.run(net))
+
+    def between(self, pairs: Iterable[BatchPair]) -> Distance:
+        """Measure the distance from the batches that `pairs` gives, in one pass over them."""
+        squares: dict[Part, list[Array]] = {part: [] for part in self.variation}
+        column_squares = {part: np.zeros_like(variation) for part, variation in self._column_variation.items()}
+        flips = {part: _RatioSums() for part in self.variation if part.decides}
+        drops = {part: _RatioSums() for part in flips}
+
+        for size, old, new in pairs:
+            for part in self.variation:
+                errors, answers = self._compare(part, old, new)
+                squares[part].append(sum_by_sample(errors, size))
+                if part in column_squares:
+                    column_squares[part] += self.task.columns[part].sums(errors)
+                if answers is not None:
+                    flips[part].add(answers.flipped, answers.counted, size)
+                    drops[part].add(answers.lost, answers.score, size)
+
+        distance = Distance()
+        for part, variation in self.variation.items():
+            distance.squares[part.name] = Ratio(np.concatenate(squares[part]), variation)
+        for part in flips:
+            distance.flips[part.name] = flips[part].ratio()
+            distance.drops[part.name] = drops[part].ratio()
+        for part, variation in self._column_variation.items():
+            varies = _varying_columns(variation)
+            distance.columns[part.name] = np.where(varies, column_squares[part] / np.where(varies, variation, 1), 0)
+        return distance
 
     @property
     def variety(self) -> float | None:
-        """The share of decisions that are not the original's commonest."""
-        counts: dict[Part, Counter[int]] = {part: Counter() for part in self.variation if part.link == "Softmax"}
-        for part, found in counts.items():
+        """The share of the original's answers that are not its commonest one, in the least varied Softmax part."""
+        varieties = []
+        for part in self.variation:
+            if part.link != "Softmax":
+                continue
+            counts: Counter[int] = Counter()
             for values in self.reference:
-                found.update(dict(zip(*np.unique(read(part, values).argmax(part.axis), return_counts=True))))
-        return min((float(1 - max(found.values()) / found.total()) for found in counts.values()), default=None)
-
-    def pairs(self, net: Net) -> Iterator[Pair]:
-        return zip(self.reference.sizes, self.reference, self.reference.run(net))
-
-    def distance(self, net: Net) -> Distance:
-        return self.between(self.pairs(net))
-
-    def between(self, pairs: Iterable[Pair]) -> Distance:
-        sums: dict[Part, list[list[Array]]] = {part: [] for part in self.variation}
-        columns = {part: np.zeros_like(total) for part, total in self._column_variation.items()}
-        for size, old, new in pairs:
-            for part, found in sums.items():
-                cells = self._cells(part, old, new)
-                found.append([_by_sample(x, size) for x in cells])
-                if part in columns:
-                    columns[part] += _by_column(self.task, part, cells[0])
-        result = Distance()
-        for part, found in sums.items():
-            squares, *decisions = np.concatenate(found, 1)
-            result.squares[part.name] = Ratio(squares, self.variation[part])
-            if decisions:
-                result.flips[part.name], result.drops[part.name] = Ratio(*decisions[:2]), Ratio(*decisions[2:])
-        for part, total in self._column_variation.items():
-            varying = total > CONSTANT * total.mean()
-            result.columns[part.name] = np.where(varying, columns[part] / np.where(varying, total, 1), 0)
-        return result
+                classes, frequencies = np.unique(read(part, values).argmax(part.axis), return_counts=True)
+                counts.update(dict(zip(classes, frequencies)))
+            varieties.append(float(1 - max(counts.values()) / counts.total()))
+        return min(varieties, default=None)
 
     def probabilities(self, part: Part, y: Array) -> Array:
+        """Turn a part's scores into probabilities, after stretching them if they are too flat to be logits."""
         return probabilities(part, y * self._sharpness.get(part, 1))
 
+    def probability_pair(self, part: Part, old: Values, new: Values) -> tuple[Array, Array]:
+        """Return the original's probabilities and the candidate's, which are all 0 if its values are broken."""
+        p = self.probabilities(part, read(part, old))
+        if is_broken(part, old, new):
+            return p, np.zeros_like(p)
+        return p, self.probabilities(part, read(part, new))
+
     def confident_cells(self, part: Part, p: Array, q: Array) -> tuple[Array, Array]:
-        """Of a detector's probabilities `p`: which are confident, and which of those have faded in a candidate's `q`.
+        """Return two masks shaped like `p`: a detector's confident scores, and those of them that are lost in `q`.
 
-        Where the graph has a threshold of its own, they must stay over that. Otherwise they must keep half.
+        Where the graph has a threshold of its own, a score must stay over that. Otherwise it must keep half its value.
         """
-        confident = along(part, self.task.rare[part], p.ndim) & (p >= (part.threshold or self.confident))
-        return confident, confident & (q < (part.threshold or p / 2))
+        is_foreground = along(part, self.task.rare[part], p.ndim)
+        is_confident = is_foreground & (p >= (part.threshold or self.confident))
+        is_lost = is_confident & (q < (part.threshold or p / 2))
+        return is_confident, is_lost
 
-    def _cells(self, part: Part, old: Values, new: Values) -> list[Array]:
-        """Cell by cell: the squared error and, for scores, the flips, the decisions, the drop and the score."""
-        y = judged(self.task, part, old)
+    def _confidence_threshold(self) -> float:
+        """Return one half or, where too few cells reach that, the probability that enough of them reach."""
+        highest: Array = np.zeros(0, np.float32)
+        for part in self.task.rare:
+            for values in self.reference:
+                confidence = self.task.confidence(part, values)
+                if confidence is not None:
+                    highest = np.sort(np.append(highest, confidence))[-SETTINGS.least_confident_cells :]
+        return min(0.5, float(highest[0]))
+
+    def _compare(self, part: Part, old: Values, new: Values) -> tuple[Array, _AnswerTerms | None]:
+        """Return the weighted squared error of each value in one batch and, for class scores, the answers' terms."""
+        y = self.task.compared(part, old)
         broken = is_broken(part, old, new)
-        estimate = y if broken else judged(self.task, part, new)
-        squares = self.task.weights(part, old) * np.square(y - estimate, dtype=float) + (np.inf if broken else 0)
+        estimate = y if broken else self.task.compared(part, new)
+        errors = self.task.weights(part, old) * np.square(y - estimate, dtype=float)
+        if broken:
+            errors += np.inf
         if not part.decides:
-            return [squares]
-        counts, rare = padding(part, old), self.task.rare.get(part)
-        p, q = (self.probabilities(part, x) for x in (y, estimate))
-        if self.confident is not None and (confidence := self.task.confidence(part, old)) is not None:
-            if rare is not None:
-                confident, faded = self.confident_cells(part, p, q)
-                return [squares, *[counts * faded, counts * confident] * 2]
-            counts = counts * (confidence >= self.confident)
+            return errors, None
+        return errors, self._answer_terms(part, old, y, estimate)
+
+    def _answer_terms(self, part: Part, old: Values, y: Array, estimate: Array) -> _AnswerTerms:
+        """Compare the answers that follow from the original's scores `y` and the candidate's `estimate`."""
+        counted = padding(part, old)
+        foreground = self.task.rare.get(part)
+        p = self.probabilities(part, y)
+        q = self.probabilities(part, estimate)
+
+        confidence = None if self.confident is None else self.task.confidence(part, old)
+        if confidence is not None:
+            if foreground is not None:  # these scores say where the objects are
+                is_confident, is_lost = self.confident_cells(part, p, q)
+                return _detection_terms(counted * is_confident, counted * is_lost)
+            counted = counted * (confidence >= self.confident)  # a detector's classes count where there is an object
+
         if part.link == "Sigmoid":
-            threshold = part.threshold or 0.5
-            flipped, best = (p > threshold) != (q > threshold), np.maximum(p, 1 - p)
-            counts = counts * (np.ones_like(p) if rare is None else np.maximum(p, q) > threshold)
-            return [squares, counts * flipped, counts, counts * flipped * (2 * best - 1), counts * best]
-        tops = [x.argmax(part.axis, keepdims=True) for x in (y, estimate)]
-        best, taken = (np.take_along_axis(p, top, part.axis) for top in tops)
-        counts = counts if rare is None else counts * (rare[tops[0]] | rare[tops[1]])
-        return [squares, counts * (tops[0] != tops[1]), counts, counts * (best - taken), counts * best]
+            return _sigmoid_terms(part, p, q, counted, foreground is not None)
+        old_answer = y.argmax(part.axis, keepdims=True)
+        new_answer = estimate.argmax(part.axis, keepdims=True)
+        if foreground is not None:  # cells that both models call background would swamp the rest
+            counted = counted * (foreground[old_answer] | foreground[new_answer])
+        return _softmax_terms(part, p, old_answer, new_answer, counted)
+
+
+def _softmax_terms(part: Part, p: Array, old_answer: Array, new_answer: Array, counted: Array) -> _AnswerTerms:
+    """Score one answer for each cell, taking the original's probabilities `p` as true.
+
+    If `p` is 60% cat and 30% dog, and the new answer is dog, the cell has a score of 0.6 and loses 0.3 of that.
+    """
+    old_chance = np.take_along_axis(p, old_answer, part.axis)
+    new_chance = np.take_along_axis(p, new_answer, part.axis)
+    return _AnswerTerms(
+        flipped=counted * (old_answer != new_answer),
+        counted=counted,
+        lost=counted * (old_chance - new_chance),
+        score=counted * old_chance,
+    )
+
+
+def _sigmoid_terms(part: Part, p: Array, q: Array, counted: Array, has_background: bool) -> _AnswerTerms:
+    """Score a yes or no for each channel of each cell, taking the original's probabilities `p` as true.
+
+    If `p` is 80%, yes is right 80% of the time and no 20%, so a change to no loses 0.6. Where most cells are
+    background, only those count in which one of the models says yes.
+    """
+    threshold = part.threshold or 0.5
+    counted = counted * (np.maximum(p, q) > threshold if has_background else np.ones_like(p))
+    flipped = counted * ((p > threshold) != (q > threshold))
+    old_chance = np.maximum(p, 1 - p)
+    return _AnswerTerms(
+        flipped=flipped,
+        counted=counted,
+        lost=flipped * (2 * old_chance - 1),
+        score=counted * old_chance,
+    )
+
+
+def _detection_terms(confident: Array, lost: Array) -> _AnswerTerms:
+    """Score a detector: each of the original's `confident` cells is taken as right, and is kept or `lost` whole."""
+    return _AnswerTerms(flipped=lost, counted=confident, lost=lost, score=confident)
+
+
+def _sharpness(part: Part, values: Values) -> float:
+    """Return the factor by which a part's scores are stretched before the Softmax.
+
+    Scores that are no logits, such as those of a net trained on squared error, lie close together. Their probabilities
+    would be nearly equal, so that a changed answer would seem to cost nothing.
+    """
+    is_known_scale = part.centred or part.squashed  # the graph itself has a Softmax for them
+    if part.link != "Softmax" or is_known_scale:
+        return 1
+    spread = float(read(part, values).std(part.axis).mean())
+    return LOGIT_SPREAD / spread if 0 < spread < 1 else 1
+
+
+def _varying_columns(variation: Array) -> Array:
+    """Return a mask of the columns that are not constant, from their weighted variation `[columns]`."""
+    return variation > CONSTANT_SHARE * variation.mean()
+
+
+def _with_rescaled_columns(task: Task, reference: Reference) -> Task:
+    """Return the task with its columns weighted to vary alike on these very samples. Constant ones stay as they are."""
+    rescaled = dict(task.columns)
+    for part, columns in task.columns.items():
+        if not columns.axes:
+            continue
+        variation = reference.column_variation(task, part)
+        if not variation.any():
+            continue
+        varies = _varying_columns(variation)
+        factors = np.where(varies, variation[varies].mean() / np.where(varies, variation, 1), 1)
+        factors = factors.reshape(columns.own_share.shape).astype(np.float32)
+        rescaled[part] = replace(columns, weights=columns.weights * factors)
+    return replace(task, columns=rescaled)

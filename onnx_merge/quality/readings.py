@@ -1,4 +1,4 @@
-"""The ways to read labels beside one output: as classes, one-hot rows, tags or targets."""
+"""The ways to read the user's labels beside one output: as classes, one-hot rows, tags or targets."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,155 +12,181 @@ from ..arrays import Array
 from ..errors import DataError
 from ..runtime.samples import Samples
 from . import chance, class_names
-from .answers import confusion, decisions
+from .decisions import confusion, decisions
 from .parts import Part
 from .task import Values
 
 NO_LABEL = -1
-VOID = ("255", "65535", "4294967295")  # -1 as an unsigned integer
-MOST_CODES = 3  # more kinds of negative number are data
-TWO_WAYS = (["-1", "1"], ["0", "255"])  # other spellings of no and yes
-MOST_SHOWN = 20  # of the names in a mapping
+UNSIGNED_CODES = ("255", "65535", "4294967295")  # -1 as an unsigned integer
+MOST_NEGATIVE_CODES = 3  # more kinds of negative number are data, and no codes for "no label"
+NO_AND_YES = (["-1", "1"], ["0", "255"])  # other spellings of 0 and 1
+MOST_LISTED = 8  # of the model's classes, in a message
+MOST_MAPPED = 20  # of the names whose numbers the summary gives
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The labels as classes that `part` gives scores for; or else as targets that the graph output `name` predicts."""
+    """The labels as classes that `part` gives scores for, or else as targets that the graph output `name` predicts."""
 
     name: str
     part: Part | None
     truth: Array  # [samples, decisions] with NO_LABEL among the classes, or [samples, targets]
-    tags: int = 0  # the part's channels, where each is a decision of its own between no and yes
+    tags: int = 0  # how many channels the part has, where each is a decision of its own between no and yes
     notes: list[str] = field(default_factory=list)  # for the summary
 
 
-class Reader:
-    """Reads the labels of some samples. The original is run only where the labels alone leave a doubt."""
+class LabelInterpreter:
+    """Interprets the labels of some samples. The original is run only where the labels alone leave a doubt.
+
+    Attributes:
+        size: How many labels a sample has.
+        named: Whether the labels are text, and not numbers.
+    """
 
     def __init__(
         self, samples: Samples, own_names: list[str], outputs: Callable[[], tuple[Array, Iterator[Values]]]
     ) -> None:
-        """`own_names` are the classes that the model holds.
+        """Take the labels of `samples`. `own_names` are the class names that the model holds, if any.
 
-        `outputs` gives the places of some of the samples, and the original's values on those, batch by batch.
+        `outputs` gives the positions of some of the samples, and the original's values on those, batch by batch.
         """
         assert samples.labels is not None
         self._samples = samples
         self._own_names = own_names
         self._outputs = outputs
-        self._layout = samples.labels.shape[1:]
+        self._label_shape = samples.labels.shape[1:]
         self._given = samples.labels.reshape(len(samples), -1)
-        self.size = self._given.shape[1]  # how many labels a sample has
+        self.size = self._given.shape[1]
         self.named = self._given.dtype.kind in "US"
 
     def as_classes(self, part: Part, shape: tuple[int, ...], logit: bool) -> Reading | None:
-        """None unless they have the size and kind for `part`, of that `shape`; an error if they are no classes of it.
+        """Read the labels as classes of `part`, which has this `shape` for one sample.
 
-        With `logit`, a lone value is the score of two classes, though no Sigmoid follows.
+        The result is None if they have another size or kind. If they fit in those, but are no classes of the part, this
+        raises. With `logit`, a lone value is the score of two classes, though no Sigmoid follows.
         """
         channels = prod(shape) // part.cells
         if channels > 1 and self.size == part.cells:
-            return self._numbered(part, channels, tags=0)
+            return self._from_class_labels(part, channels, tags=0)
         if self.size != part.cells * channels:
             return None
         if channels == 1:
-            return self._numbered(part, 2, tags=1) if self._is_two_way(part, logit) else None
-        return None if self.named else self._of_rows(part, self._rows(part, shape), logit)
+            return self._from_class_labels(part, 2, tags=1) if self._are_two_classes(part, logit) else None
+        if self.named:
+            return None
+        return self._from_channel_labels(part, shape, logit)
 
     def as_targets(self, name: str, shape: tuple[int, ...]) -> Reading | None:
+        """Read the labels as numbers that the output `name` predicts, or return None if they do not fit its `shape`."""
         if self.named or prod(shape) != self.size:
             return None
         return Reading(name, None, self._given.astype(float))
 
     def skill(self, reading: Reading) -> float:
-        """How well the original predicts the labels so read: 0 as by guessing, and 1 without a flaw."""
+        """Return how well the original predicts the labels so read: 0 as by guessing, and 1 without a flaw."""
         if reading.part:
-            scores, truth = self._answered(reading.part, reading.tags, reading.truth)
-            found = chance.Agreement(scores, truth, reading.tags)
-            return max(found.skill, found.ranking)
-        places, outputs = self._outputs()
-        y = np.concatenate([np.ravel(values[reading.name]) for values in outputs])
-        truth = reading.truth[places]
+            scores, truth = self._scores_and_truth(reading.part, reading.tags, reading.truth)
+            agreement = chance.LabelAgreement(scores, truth, reading.tags)
+            return max(agreement.skill, agreement.ranking)
+        positions, batches = self._outputs()
+        y = np.concatenate([np.ravel(values[reading.name]) for values in batches])
+        truth = reading.truth[positions]
         if y.size != truth.size:
             return -np.inf
-        return float(np.nan_to_num(chance.r2_terms(y.reshape(truth.shape), truth).mean(), nan=-np.inf))
+        r2 = chance.r2_terms(y.reshape(truth.shape), truth).mean()
+        return float(np.nan_to_num(r2, nan=-np.inf))
 
-    def _answered(self, part: Part, tags: int, truth: Array) -> tuple[Array, Array]:
-        """The original's scores `[decisions, classes]`, and their part of `truth`, with NO_LABEL at padding too."""
-        places, outputs = self._outputs()
-        found = [decisions(part, values, bool(tags)) for values in outputs]
-        scores = np.concatenate([rows for rows, _ in found])
-        real = np.concatenate([weights for _, weights in found]) > 0
-        labels = truth[places].ravel()
+    def _scores_and_truth(self, part: Part, tags: int, truth: Array) -> tuple[Array, Array]:
+        """Return the original's scores `[decisions, classes]` and their `truth`, with NO_LABEL at padding."""
+        positions, batches = self._outputs()
+        decided = [decisions(part, values, bool(tags)) for values in batches]
+        scores = np.concatenate([rows for rows, _ in decided])
+        is_real = np.concatenate([weights for _, weights in decided]) > 0
+        labels = truth[positions].ravel()
         if len(scores) != labels.size:
             raise DataError(f"{labels.size:,} labels stand beside {len(scores):,} scores; the output's size varies")
-        return scores, np.where(real, labels, NO_LABEL)
+        return scores, np.where(is_real, labels, NO_LABEL)
 
     @cached_property
     def _distinct(self) -> tuple[list[str], Array]:
-        """The labels that occur, as text, and for each label its place among them."""
-        found, places = np.unique(self._given, return_inverse=True)
-        words = [str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in found.tolist()]
-        return words, places.reshape(self._given.shape)
+        """The labels that occur, as text, and the index `[samples, size]` of each given label among them."""
+        distinct, indices = np.unique(self._given, return_inverse=True)
+        return [_as_text(label) for label in distinct.tolist()], indices.reshape(self._given.shape)
+
+    @property
+    def _words(self) -> list[str]:
+        """The labels that occur, as text."""
+        words, _ = self._distinct
+        return words
+
+    def _translated(self, numbers: dict[str, int]) -> Array:
+        """Replace each label by its entry in `numbers`, or by NO_LABEL if it has none, and return `[samples, size]`."""
+        words, indices = self._distinct
+        return np.array([numbers.get(word, NO_LABEL) for word in words])[indices]
 
     @cached_property
     def _codes(self) -> set[str]:
         """The labels that mean "no label", unless the model has such a class."""
-        words = {*self._distinct[0], *self._samples.label_places}
+        words = {*self._words, *self._samples.label_places}
+        codes = words.intersection(UNSIGNED_CODES)
         negative = {word for word in words if word.startswith("-") and word[1:].isdecimal()}
-        void = words.intersection(VOID)
-        return void | negative if len(negative) <= MOST_CODES else void
+        if len(negative) <= MOST_NEGATIVE_CODES:
+            codes |= negative
+        return codes
 
     @cached_property
-    def _marks(self) -> Array | None:
-        """The labels as 0, 1 and NO_LABEL, if that is all that they hold."""
-        if self.named or (self._given.dtype.kind == "f" and (self._given % 1).any()):
+    def _binary(self) -> Array | None:
+        """The labels as 0, 1 and NO_LABEL, or None if they hold anything else."""
+        has_fractions = self._given.dtype.kind == "f" and (self._given % 1).any()
+        if self.named or has_fractions:
             return None
-        words, places = self._distinct
-        if words in TWO_WAYS:
-            return places
-        if not set(words) - self._codes <= {"0", "1"}:
-            return None
-        return np.array([NO_LABEL if word in self._codes else int(word) for word in words])[places]
+        if self._words in NO_AND_YES:
+            return self._translated(_by_position(self._words))
+        if set(self._words) - self._codes <= {"0", "1"}:
+            return self._translated({"0": 0, "1": 1})
+        return None
 
-    def _is_two_way(self, part: Part, logit: bool) -> bool:
-        """Whether the labels of a lone value are two classes, and not numbers that it predicts."""
+    def _are_two_classes(self, part: Part, logit: bool) -> bool:
+        """Tell whether the labels of a lone value are two classes, and not numbers that it predicts."""
         if self.named:
             return True
         if part.link == "Sigmoid" or logit:
-            return self._marks is not None or len(self._distinct[0]) == 2
-        return self._marks is not None and self._are_logits(part, self._marks)
+            return self._binary is not None or len(self._words) == 2
+        return self._binary is not None and self._are_logits(part, self._binary)
 
-    def _are_logits(self, part: Part, marks: Array) -> bool:
-        """Whether bare values come nearer to `marks` through a sigmoid than they come to the labels as they are."""
-        scores, truth = self._answered(part, 1, marks)
-        known = truth != NO_LABEL
-        values = scores[known, 1]
-        words = self._distinct[0]
-        low, high = map(int, words) if words in TWO_WAYS else (0, 1)
-        as_logits = np.square(expit(values) - truth[known]).sum()
-        as_targets = np.square((values - low) / (high - low) - truth[known]).sum()
-        return bool(as_logits < as_targets)
+    def _are_logits(self, part: Part, binary: Array) -> bool:
+        """Tell whether bare values are nearer to the `binary` labels through a sigmoid than to the labels as given."""
+        scores, truth = self._scores_and_truth(part, 1, binary)
+        is_known = truth != NO_LABEL
+        values = scores[is_known, 1]
+        no, yes = map(int, self._words) if self._words in NO_AND_YES else (0, 1)
+        error_as_logits = np.square(expit(values) - truth[is_known]).sum()
+        error_as_targets = np.square((values - no) / (yes - no) - truth[is_known]).sum()
+        return bool(error_as_logits < error_as_targets)
 
-    def _rows(self, part: Part, shape: tuple[int, ...]) -> Callable[[Array], Array]:
-        """What turns labels for each value of `part` into `[samples, cells, channels]`.
+    def _channels_last(self, labels: Array, part: Part, shape: tuple[int, ...]) -> Array:
+        """Turn `labels` `[samples, size]`, one for each value of `part`, into `[samples, cells, channels]`.
 
-        They are laid out as the part is, unless their own shape has the channels at the other end.
+        They are taken to be laid out as the part is, unless their own shape has the channels at the other end.
         """
         channels = shape[part.axis]
-        own = [size for size in self._layout if size > 1]
+        label_sizes = [size for size in self._label_shape if size > 1]
+        part_sizes = [size for size in shape if size > 1]
         layout = shape
         axis = part.axis % len(shape)
-        if own != [size for size in shape if size > 1] and channels in (own[0], own[-1]):
-            layout = tuple(own)
-            axis = len(own) - 1 if own[-1] == channels else 0
-        return lambda x: np.moveaxis(x.reshape(-1, *layout), axis + 1, -1).reshape(len(x), -1, channels)
+        if label_sizes != part_sizes and channels in (label_sizes[0], label_sizes[-1]):
+            layout = tuple(label_sizes)
+            axis = len(layout) - 1 if layout[-1] == channels else 0
+        return np.moveaxis(labels.reshape(-1, *layout), axis + 1, -1).reshape(len(labels), -1, channels)
 
-    def _of_rows(self, part: Part, as_rows: Callable[[Array], Array], logit: bool) -> Reading | None:
-        """From a label for each channel: one-hot or soft rows where the channels compete, and else tags."""
-        if self._marks is None:
-            return Reading(part.name, part, as_rows(self._given).argmax(-1)) if part.link == "Softmax" else None
-        rows = as_rows(self._marks)
+    def _from_channel_labels(self, part: Part, shape: tuple[int, ...], logit: bool) -> Reading | None:
+        """Read a label for each channel: as one-hot or soft rows where the channels compete, and else as tags."""
+        if self._binary is None:
+            if part.link != "Softmax":
+                return None
+            return Reading(part.name, part, self._channels_last(self._given, part, shape).argmax(-1))
+
+        rows = self._channels_last(self._binary, part, shape)
         ones = (rows == 1).sum(-1)
         is_unlabelled = (rows == NO_LABEL).all(-1)
         if part.link == "Softmax" and ones.max() <= 1:
@@ -174,61 +200,85 @@ class Reader:
             return Reading(part.name, part, truth, tags=rows.shape[-1])
         return None
 
-    def _numbered(self, part: Part, classes: int, tags: int) -> Reading:
-        """From one number or name for each decision."""
-        words, places = self._distinct
-        own = self._own_names if len(self._own_names) == classes else []
+    def _from_class_labels(self, part: Part, classes: int, tags: int) -> Reading:
+        """Read one class number or class name for each decision."""
         notes = []
-        if own and (not self.named or any(word.casefold() in map(str.casefold, own) for word in words)):
-            numbers = self._look_up(own)
-        elif self.named or self._are_sorted_subfolders(classes):
-            numbers = self._by_answers(part, classes, tags)
-            notes.append(_mapping(numbers))
-        elif classes == 2 and words in TWO_WAYS:
-            numbers = dict(zip(words, (0, 1)))
+        if self._use_own_names(classes):
+            numbers = self._look_up(self._own_names)
+        elif self.named or self._are_numbered_subfolders(classes):
+            numbers = self._numbers_by_answers(part, classes, tags)
+            notes.append(_describe_numbers(numbers))
+        elif classes == 2 and self._words in NO_AND_YES:
+            numbers = _by_position(self._words)
         else:
             numbers = self._look_up([str(number) for number in range(classes)])
-        truth = np.array([numbers.get(word, NO_LABEL) for word in words])[places]
-        return Reading(part.name, part, truth, tags, notes)
+        return Reading(part.name, part, self._translated(numbers), tags, notes)
 
-    def _look_up(self, known: Sequence[str]) -> dict[str, int]:
-        """The place of each label among the model's `known` classes, in any letter case. Codes have none."""
-        places = {name.casefold(): at for at, name in enumerate(known)} | {name: at for at, name in enumerate(known)}
+    def _use_own_names(self, classes: int) -> bool:
+        """Tell whether the model holds a name for each of its `classes`, and the labels are meant as those names."""
+        if len(self._own_names) != classes:
+            return False
+        own_names = {name.casefold() for name in self._own_names}
+        return not self.named or any(word.casefold() in own_names for word in self._words)
+
+    def _look_up(self, classes: Sequence[str]) -> dict[str, int]:
+        """Return the position of each label among the model's `classes`, in any letter case. Codes have none."""
+        positions = _by_position([name.casefold() for name in classes]) | _by_position(classes)
         numbers = {}
-        for word in self._distinct[0]:
-            number = places.get(word, places.get(word.casefold()))
+        for word in self._words:
+            number = positions.get(word, positions.get(word.casefold()))
             if number is not None:
                 numbers[word] = number
             elif word not in self._codes:
-                fault = f"the label {word[:40]!r} is no class of the model, whose classes are {_listed(known)}"
+                label = class_names.quoted(word)
+                fault = f"the label {label} is no class of the model, whose classes are {_list_classes(classes)}"
                 place = self._samples.label_places.get(word)
                 raise DataError(f"{place}: {fault}" if place else fault)
         return numbers
 
-    def _are_sorted_subfolders(self, classes: int) -> bool:
-        """Whether each class has a numbered subfolder. Training may have sorted those as text, or counted from 1."""
-        return len(self._samples.classes) == classes and all(name.isdecimal() for name in self._samples.classes)
+    def _are_numbered_subfolders(self, classes: int) -> bool:
+        """Tell whether each class has a numbered subfolder. Training may have sorted them as text, or begun at 1."""
+        folders = self._samples.classes
+        return len(folders) == classes and all(name.isdecimal() for name in folders)
 
-    def _by_answers(self, part: Part, classes: int, tags: int) -> dict[str, int]:
-        words, places = self._distinct
+    def _numbers_by_answers(self, part: Part, classes: int, tags: int) -> dict[str, int]:
+        """Return the class of each label, from what the original answers for the samples that have it."""
         codes = self._codes if self.named else set()
-        listed = [name if self.named else str(int(name)) for name in self._samples.classes if name not in codes]
-        names = sorted({*words, *self._samples.label_places} - codes)  # also those that no drawn sample has
-        rows = {name: at for at, name in enumerate(names)}
-        scores, truth = self._answered(part, tags, np.array([rows.get(word, NO_LABEL) for word in words])[places])
-        known = truth != NO_LABEL
-        counts = confusion(truth[known], scores[known].argmax(1), (len(names), classes))
-        numbers = class_names.by_answers(names, counts, listed, self._samples.label_places)
-        return {word: int(numbers[rows[word]]) for word in words if word in rows}
+        folders = [name for name in self._samples.classes if name not in codes]
+        if not self.named:
+            folders = [str(int(name)) for name in folders]
+        names = sorted({*self._words, *self._samples.label_places} - codes)  # also those that no drawn sample has
+        rows = _by_position(names)
+        scores, truth = self._scores_and_truth(part, tags, self._translated(rows))
+        is_known = truth != NO_LABEL
+        counts = confusion(truth[is_known], scores[is_known].argmax(1), (len(names), classes))
+        numbers = class_names.by_answers(names, counts, folders, self._samples.label_places)
+        return {word: int(numbers[rows[word]]) for word in self._words if word in rows}
 
 
-def _listed(known: Sequence[str]) -> str:
-    if list(known) == [str(number) for number in range(len(known))]:
-        return f"0 to {len(known) - 1}"
-    return ", ".join(map(repr, known[:8])) + (", ..." if len(known) > 8 else "")
+def _as_text(label: object) -> str:
+    """Write a label as text, so that 3.0 and 3 are the same class."""
+    if isinstance(label, float) and label.is_integer():
+        return str(int(label))
+    return str(label)
 
 
-def _mapping(numbers: dict[str, int]) -> str:
-    pairs = [f"{name[:40]!r} = {numbers[name]}" for name in sorted(numbers, key=numbers.__getitem__)]
-    more = f" and {len(pairs) - MOST_SHOWN:,} more" if len(pairs) > MOST_SHOWN else ""
-    return f"the classes {', '.join(pairs[:MOST_SHOWN])}{more} (as the model's answers bear out)"
+def _by_position(names: Sequence[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
+
+
+def _list_classes(classes: Sequence[str]) -> str:
+    """List a model's classes for a message."""
+    if list(classes) == [str(number) for number in range(len(classes))]:
+        return f"0 to {len(classes) - 1}"
+    listed = ", ".join(repr(name) for name in classes[:MOST_LISTED])
+    return f"{listed}, ..." if len(classes) > MOST_LISTED else listed
+
+
+def _describe_numbers(numbers: dict[str, int]) -> str:
+    """Say for the summary which class each name was given."""
+    names = sorted(numbers, key=lambda name: numbers[name])
+    listed = ", ".join(f"{class_names.quoted(name)} = {numbers[name]}" for name in names[:MOST_MAPPED])
+    if len(names) > MOST_MAPPED:
+        listed += f" and {len(names) - MOST_MAPPED:,} more"
+    return f"the classes {listed} (as the model's answers bear out)"

@@ -6,7 +6,8 @@ from helpers import build, change, normal, run
 
 from onnx_merge import GateError, compress
 
-DATA, FRESH = normal(400, 6, 8, 8), {"x": normal(200, 6, 8, 8, seed=1)}
+DATA = normal(400, 6, 8, 8)
+FRESH = {"x": normal(200, 6, 8, 8, seed=1)}
 HEADS = """
     p = Conv(x, box1) q = Relu(p) r = Conv(q, box2) flat = Reshape(r, four) boxes = Mul(flat, side)
     h = Conv(x, class1) a = Relu(h) k = Conv(a, class2, bias) logits = Reshape(k, three) scores = Sigmoid(logits)
@@ -35,7 +36,9 @@ def scores(model):
 
 
 def surviving(model):
-    return (scores(model)[scores(detector()) > 0.5] > 0.25).mean()
+    """The share of the original's confident cells in which `model` still has a fair score."""
+    is_confident = scores(detector()) > 0.5
+    return (scores(model)[is_confident] > 0.25).mean()
 
 
 def test_joined_boxes_and_scores_are_judged_apart():
@@ -59,7 +62,7 @@ def test_a_detector_that_keeps_its_confident_cells_is_written(joined):
     assert result.report.task == "detection"
     assert surviving(result.model) >= 0.9
     assert result.report.agreement == pytest.approx(surviving(result.model), abs=0.05)
-    assert "confident cells kept" in str(result.report)
+    assert "confident detections are kept" in str(result.report)
 
 
 @pytest.mark.parametrize("data", [DATA, None], ids=["real", "synthetic"])

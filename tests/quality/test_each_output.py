@@ -11,8 +11,8 @@ from tasks import FRESH, X, answers, curves, f1, fitted, lost_r2, tagger, with_r
 from onnx_merge import GateError, compress
 from onnx_merge.io.load import load
 from onnx_merge.quality.identify import identify
-from onnx_merge.quality.judge import Reference
 from onnx_merge.quality.parts import Part
+from onnx_merge.quality.reference import Reference
 from onnx_merge.quality.task import Task
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.samples import Batch
@@ -120,7 +120,9 @@ def test_an_alarm_that_falls_silent_is_refused():
 
 
 def recall(model, result):
-    return np.mean(answers(result.model).argmax(1)[answers(model).argmax(1) == 3] == 3)
+    """Of the rare class 3, with the original's answers as the truth."""
+    is_rare = answers(model).argmax(1) == 3
+    return np.mean(answers(result.model).argmax(1)[is_rare] == 3)
 
 
 def test_a_rare_class_keeps_more_of_its_recall_for_being_protected(monkeypatch):
@@ -140,7 +142,8 @@ def test_a_class_that_the_samples_hardly_show_is_named():
 def test_an_output_that_nearly_copies_its_input_is_judged_by_the_difference():
     model = fitted(FRESH + 0.1 * curves(FRESH, 8))
     result = compress(model, retention=0.25, data=X, **LIFTED)
-    old, new = answers(model), answers(result.model)
+    old = answers(model)
+    new = answers(result.model)
     assert lost_r2(old, new).max() < 0.03
     assert result.report.error**2 == pytest.approx(lost_r2(old - FRESH, new - FRESH).mean(), rel=0.3)
     assert result.report.objection
@@ -169,13 +172,22 @@ def suppressing(level=0.6):
     return build("(float[1,6,6,6] x) => (int64[K,3] picked)", body, **constants, **limits)
 
 
+def detections(model, images):
+    """Each detection as the number of its image, followed by the indices that NMS gives."""
+    runner = session(model)
+    found = set()
+    for number, image in enumerate(images):
+        (picked,) = runner.run(None, {"x": image[None]})
+        found.update((number, *row) for row in picked.tolist())
+    return found
+
+
 def test_a_detector_is_judged_on_what_its_own_threshold_lets_out():
-    model, images = suppressing(), normal(3300, 6, 6, 6)
+    model = suppressing()
+    images = normal(3300, 6, 6, 6)
     result = compress(model, retention=0.5, data=images[:3000], **LIFTED)
-    old, new = (
-        {(at, *row) for at in range(3000, 3300) for row in each.run(None, {"x": images[[at]]})[0].tolist()}
-        for each in (session(model), session(result.model))
-    )
+    old = detections(model, images[3000:])
+    new = detections(result.model, images[3000:])
     surviving = len(old & new) / len(old)
     assert 0.3 < surviving < 0.95
     assert result.report.agreement == pytest.approx(surviving, abs=0.08)

@@ -90,7 +90,8 @@ def test_two_real_rows_never_loosen_the_gate(retention, start, digits, accuracy)
     ids=str,
 )
 def test_the_milder_target_of_a_refusal_passes(name, target, with_data, digits):
-    model, data = SAMPLES / f"digits_{name}.onnx", digits if with_data else None
+    model = SAMPLES / f"digits_{name}.onnx"
+    data = digits if with_data else None
     with pytest.raises(GateError) as refusal:
         compress(model, data=data, **target)
     option, share = re.search(r"--(\w+) ([\d.]+) is likely to pass", str(refusal.value)).groups()

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.special import expit
 
 from onnx_merge import DataError, compare
-from onnx_merge.quality.chance import LEAST_SKILL, Agreement
+from onnx_merge.quality.chance import LEAST_SKILL, LabelAgreement
 from onnx_merge.quality.class_names import by_answers
 
 X = normal(300, 4)
@@ -29,6 +29,7 @@ def lone(ending, bias=0.0, gain=3.0):
 
 
 def report(model, labels, data=X, **options):
+    """Compares a model with itself, which matches and scores the labels without any compression."""
     return compare(model, model, data=data, labels=labels, **options)
 
 
@@ -201,5 +202,5 @@ def test_wrong_labels_for_a_rare_event(bias):
 def test_shuffled_rare_labels_seldom_pass_by_luck():
     rng = np.random.default_rng(0)
     scores = np.c_[np.zeros(300), X[:, 0] - 2]
-    tries = [Agreement(scores, rng.permutation(X[:, 0] > 2).astype(int), 1) for _ in range(200)]
+    tries = [LabelAgreement(scores, rng.permutation(X[:, 0] > 2).astype(int), 1) for _ in range(200)]
     assert sum(max(found.skill, found.ranking) > LEAST_SKILL for found in tries) <= 3

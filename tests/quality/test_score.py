@@ -5,13 +5,17 @@ import pytest
 from helpers import SAMPLES, build, dense, normal, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.metrics import r2_score
 
 from onnx_merge import DataError, GateError, UsageError, compress
 from onnx_merge.planning import planner, search
+from onnx_merge.quality.score import Measured
 
-SIGMOID, TEST = SAMPLES / "digits_sigmoid.onnx", dict(np.load(SAMPLES / "digits_test.npz"))
+SIGMOID = SAMPLES / "digits_sigmoid.onnx"
+TEST = dict(np.load(SAMPLES / "digits_test.npz"))
 DIGITS = {"data": TEST["pixels"], "labels": TEST["labels"]}
-X, FRESH = normal(3000, 5), normal(20_000, 5, seed=1)
+X = normal(3000, 5)
+FRESH = normal(20_000, 5, seed=1)
 NAMES = np.array(["ant", "bee", "cat"])
 
 
@@ -32,7 +36,8 @@ def top1(model, x=FRESH):
 @pytest.mark.parametrize("labelled", [True, False])
 def test_the_limit_holds_on_fresh_data_and_is_used(labelled):
     result = compress(classifier(), max_drop=3, data=X, labels=classes(X) if labelled else None)
-    report, score = result.report, result.report.score
+    report = result.report
+    score = report.score
     assert top1(classifier()) - top1(result.model) <= 3
     assert report.after.macs < 0.3 * report.before.macs
     assert score.low <= score.drop < score.high <= 3
@@ -45,8 +50,9 @@ def test_the_limit_holds_on_fresh_data_and_is_used(labelled):
 
 def test_the_search_never_sees_the_labels_of_the_verdict(monkeypatch):
     """So with other labels on just those samples, it tries the same models."""
-    seen, labels = [], classes(X)
-    monkeypatch.setattr("onnx_merge.quality.score.Measured.__init__", _spying(seen))
+    labels = classes(X)
+    seen = []
+    monkeypatch.setattr(Measured, "__init__", recording_test_samples(seen))
     first = compress(classifier(), max_drop=3, data=X, labels=labels).report.trials
     tested = np.flatnonzero(np.isin(X[:, 0], seen[0].feed()["x"][:, 0]))[::10]
     labels[tested] = (labels[tested] + 1) % 3
@@ -54,9 +60,8 @@ def test_the_search_never_sees_the_labels_of_the_verdict(monkeypatch):
     assert [(x.macs, x.drop) for x in first[:3]] == [(x.macs, x.drop) for x in second[:3]]
 
 
-def _spying(seen):
-    from onnx_merge.quality.score import Measured
-
+def recording_test_samples(seen):
+    """A constructor for `Measured` that also appends its test samples to `seen`."""
     start = Measured.__init__
 
     def spy(self, runner, net, labels, validation, test, limited):
@@ -75,13 +80,11 @@ def test_beside_a_target_it_is_the_gate():
 
 def test_r2_is_scikit_learns():
     model = dense("a = Tanh(h)", width=64)
-    y = run(model, {"x": X})[0] * [1, 1, 1] + 0.2 * normal(len(X), 3, seed=3)
+    y = run(model, {"x": X})[0].astype(float) + 0.2 * normal(len(X), 3, seed=3)
     result = compress(model, max_drop=2, data=X, labels=y)
     truth = run(model, {"x": FRESH})[0] + 0.2 * normal(len(FRESH), 3, seed=4)
-    before, after = (
-        100 * (1 - ((run(m, {"x": FRESH})[0] - truth) ** 2).mean(0) / truth.var(0)).mean()
-        for m in (model, result.model)
-    )
+    before = 100 * r2_score(truth, run(model, {"x": FRESH})[0])
+    after = 100 * r2_score(truth, run(result.model, {"x": FRESH})[0])
     assert result.report.score.name == "R²"
     assert result.report.score.before == pytest.approx(before, abs=1)
     assert 0.1 < before - after <= 2

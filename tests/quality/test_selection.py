@@ -50,7 +50,8 @@ def test_an_exact_run_reaches_the_second_stage():
 def test_the_layers_around_routed_experts_are_compressed(edit):
     model = experts()
     result = compress(model, data=ROWS[:400], **edit, **QUICK)
-    (old,), (new,) = (run(each, {"x": ROWS[400:]}) for each in (model, result.model))
+    (old,) = run(model, {"x": ROWS[400:]})
+    (new,) = run(result.model, {"x": ROWS[400:]})
     assert 0 < np.linalg.norm(new - old) < 0.4 * np.linalg.norm(old)
 
 
@@ -59,5 +60,6 @@ def test_tokens_that_a_mask_selects_are_the_same_in_any_candidate(data):
     model = unpadding()
     result = compress(model, retention=0.75, data=data, **QUICK)
     assert weights(result.model)["up"].shape == (8, 48)
-    (old,), (new,) = (run(each, texts(20)) for each in (model, result.model))
+    (old,) = run(model, texts(20))
+    (new,) = run(result.model, texts(20))
     assert np.linalg.norm(new - old) < 0.2 * np.linalg.norm(old)

@@ -6,7 +6,8 @@ from helpers import SAMPLES, build, normal
 
 from onnx_merge import UsageError, compress
 
-ROWS, PICTURES = normal(300, 5), normal(300, 3, 8, 8)
+ROWS = normal(300, 5)
+PICTURES = normal(300, 3, 8, 8)
 
 
 def tabular(last, ending="y = Identity(s)"):
