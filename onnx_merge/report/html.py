@@ -1,52 +1,39 @@
 """The report as one page that needs no other file and no script."""
 
-import math
-from dataclasses import dataclass
+from typing import Any
 
 import jinja2
 
 from ..errors import printable
 from .lead import lead
 from .model import Record
-from .plot import trials_plot
-from .words import columns, findings, measures
-
-
-@dataclass(frozen=True)
-class Frame:
-    """Maps shares of the original size, and errors up to `top`, to the pixels of the plot."""
-
-    top: float
-    left: int = 52
-    right: int = 700
-    upper: int = 12
-    lower: int = 260
-
-    def x(self, share: float) -> float:
-        return round(self.left + share * (self.right - self.left), 1)
-
-    def y(self, error: float) -> float:
-        return round(self.lower - min(error / self.top, 1) * (self.lower - self.upper), 1)
+from .plot import curve_frame, trials_plot
+from .words import findings, measure_headings, measures
 
 
 def page(report: Record) -> str:
+    """Fill in the template `page.html`."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=_without_control_characters,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    worst = max((point.error for point in report.curve), default=1.0)
     return environment.get_template("page.html").render(
         report=report,
         lead=lead(report),
-        plot=trials_plot(report),
-        columns=columns(report),
-        measures=measures(report),
         findings=findings(report),
-        free=[group for group in report.groups if not group.left_alone],
-        alone=[group for group in report.groups if group.left_alone],
-        frame=Frame(max(0.05, math.ceil(20 * worst) / 20)),
+        headings=measure_headings(report),
+        measures=measures(report),
+        plot=trials_plot(report),
+        frame=curve_frame(report),
+        narrowable=[group for group in report.groups if not group.left_alone],
+        left_alone=[group for group in report.groups if group.left_alone],
     )
+
+
+def _without_control_characters(value: Any) -> Any:
+    """Make text from a model printable. The template's own markup is a subclass of `str`, and stays as it is."""
+    return printable(value) if type(value) is str else value
