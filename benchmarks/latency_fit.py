@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from time import perf_counter
 
-import common  # noqa: F401 (switches telemetry off, so it comes before onnxruntime)
+import common
 
 # isort: split
 import numpy as np

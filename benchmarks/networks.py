@@ -14,10 +14,28 @@ ROWS = [1, 1, 1, 2, 8, 16, 40, 64, 128, 200, 400]
 
 # For each op that is timed alone, its text with X for the value before it. `c` is a constant, `g` one for each column.
 ROW_OPS = [
-    *(f"{op}(X)" for op in "Relu Sigmoid Tanh Erf Gelu Exp Elu Softplus LeakyRelu HardSigmoid HardSwish Abs Abs Abs".split()),
-    *(f"{op}(X)" for op in "Neg Sqrt Reciprocal Log Softmax LogSoftmax Flatten<axis=2>".split()),
-    *(f"{op}(X, x)" for op in "Add Sub Mul Div Max Min Concat<axis=0>".split()),
-    *(f"{op}<axes=[-1]>(X)" for op in "ReduceMax ReduceMin ReduceMean".split()),
+    *(
+        f"{op}(X)"
+        for op in [
+            "Relu",
+            "Sigmoid",
+            "Tanh",
+            "Erf",
+            "Gelu",
+            "Exp",
+            "Elu",
+            "Softplus",
+            "LeakyRelu",
+            "HardSigmoid",
+            "HardSwish",
+            "Abs",
+            "Abs",
+            "Abs",
+        ]
+    ),
+    *(f"{op}(X)" for op in ["Neg", "Sqrt", "Reciprocal", "Log", "Softmax", "LogSoftmax", "Flatten<axis=2>"]),
+    *(f"{op}(X, x)" for op in ["Add", "Sub", "Mul", "Div", "Max", "Min", "Concat<axis=0>"]),
+    *(f"{op}<axes=[-1]>(X)" for op in ["ReduceMax", "ReduceMin", "ReduceMean"]),
     *["ReduceSum(X, last)", "Pow(X, two)", "PRelu(X, g)", "Clip(X, c)", "LayerNormalization(X, g, g)"],
     *["Transpose<perm=[1,0,2]>(X)", "Reshape(X, flat)", "Unsqueeze(X, last)", "Cast<to=6>(X)", "Shape(X)"],
     *["Slice(X, one, end, last)", "Gather<axis=1>(X, order)", "QuantizeLinear(X, c)", "com.microsoft.QuickGelu(X)"],
@@ -92,7 +110,9 @@ class Network:
     def model(self) -> onnx.ModelProto:
         opsets = '["": 17, "com.microsoft": 1]' if "= Gelu" not in str(self.lines) else '["": 20]'
         signature = f"(float[{','.join(map(str, self.shape))}] x) => ()"
-        model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: {opsets}> g {signature} {{ {' '.join(self.lines)} }}")
+        model = onnx.parser.parse_model(
+            f"<ir_version: 9, opset_import: {opsets}> g {signature} {{ {' '.join(self.lines)} }}"
+        )
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self.outputs or [self.last]))
         read = {name for node in model.graph.node for name in node.input}
         for name in read & self.constants.keys():

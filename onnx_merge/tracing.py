@@ -150,7 +150,9 @@ def seen_through(model: TracedModel, view: ModelView) -> TracedModel:
         return replace(model, view=view)
     with view.may_fall_back():
         parts, costs, runner = _trace_working_net(view)
-    return replace(model, view=view, runner=runner, parts=parts, costs=costs, latency=Latency(view.structure, view.runs))
+    return replace(
+        model, view=view, runner=runner, parts=parts, costs=costs, latency=Latency(view.structure, view.runs)
+    )
 
 
 def _trace_working_net(view: ModelView) -> tuple[list[Part], dict[str, Cost], Runner]:

@@ -121,7 +121,9 @@ def price_macs(structure: Structure, cost: Cost, offers: Sequence[Offer], widths
         left: dict[int, Remainder] = {key: {Scales.BOTH: shares} for key, shares in offer.work_left.items()}
         for key, pair in offer.factored.items():
             whole = node_macs(structure.seen, structure.net.nodes[key])
-            left[key] = unchanged_last({Scales.INPUTS: pair.first.macs / whole, Scales.OUTPUTS: pair.second.macs / whole})
+            left[key] = unchanged_last(
+                {Scales.INPUTS: pair.first.macs / whole, Scales.OUTPUTS: pair.second.macs / whole}
+            )
         added = sum((each.count * each.operation.macs for each in offer.added), np.zeros(len(offer.sizes)))
         effects.append(Effect(_by_term(cost, left), added))
     return Pricing(cost, offers, effects, widths)

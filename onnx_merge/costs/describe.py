@@ -180,7 +180,9 @@ class _PackedLayout:
         if node.op != "Conv" and node.op not in _POOLS:
             return False
         operation = describe_node(self._net, self._seen, node)
-        return node.key in self._fusions.int8 or (isinstance(operation, Convolution | Pooling) and operation.among_packed)
+        return node.key in self._fusions.int8 or (
+            isinstance(operation, Convolution | Pooling) and operation.among_packed
+        )
 
     def _keeps_packing(self, node: Node) -> bool:
         if node.op in ("QuantizeLinear", "DequantizeLinear") or node.key in self._fusions.int8:

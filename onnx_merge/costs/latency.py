@@ -52,7 +52,9 @@ class _StepTerm:
 class Latency:
     """The predicted time of one traced net."""
 
-    def __init__(self, structure: Structure, runs: Callable[[Sequence[int]], Array] | None = None, batch: int = 1) -> None:
+    def __init__(
+        self, structure: Structure, runs: Callable[[Sequence[int]], Array] | None = None, batch: int = 1
+    ) -> None:
         """`runs` tells how often each of some nodes runs for a sample, where that is not once."""
         self._structure = structure
         self._runs = runs
@@ -178,7 +180,9 @@ class Latency:
         labels = structure.trace.labels
         operation = described.operation
         if isinstance(operation, Convolution) and described.node.key not in structure.layers:
-            return unit_shares(structure, labels.get(described.output)), unit_shares(structure, labels.get(described.input))
+            return unit_shares(structure, labels.get(described.output)), unit_shares(
+                structure, labels.get(described.input)
+            )
         if _multiplies(operation):
             return node_shares(structure, described.node)
         return unit_shares(structure, labels.get(described.output)), {}
@@ -276,7 +280,8 @@ def _left_by_factors(part: _StepTerm, pair: Factored, options: int) -> Remainder
     times = {
         Scales.INPUTS: _total(first, [Scales.INPUTS, Scales.BOTH]),
         Scales.OUTPUTS: _total(second, [Scales.OUTPUTS, Scales.BOTH]),
-        Scales.NEITHER: _total(first, [Scales.OUTPUTS, Scales.NEITHER]) + _total(second, [Scales.INPUTS, Scales.NEITHER]),
+        Scales.NEITHER: _total(first, [Scales.OUTPUTS, Scales.NEITHER])
+        + _total(second, [Scales.INPUTS, Scales.NEITHER]),
     }
     return unchanged_last({scales: nothing + time / part.time for scales, time in times.items()})
 

@@ -97,7 +97,10 @@ class Cost:
         The factors give, for each term, the part of it that follows its outputs and its inputs after other moves.
         """
         outputs, inputs = self.shares(widths)
-        slopes = {self._outputs: self.sizes * inputs * output_factors, self._inputs: self.sizes * outputs * input_factors}
+        slopes = {
+            self._outputs: self.sizes * inputs * output_factors,
+            self._inputs: self.sizes * outputs * input_factors,
+        }
         total = np.zeros(len(self.full))
         for axis, slope in slopes.items():
             total += np.bincount(axis.groups, axis.shares * slope[axis.terms], len(self.full))

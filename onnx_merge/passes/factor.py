@@ -35,7 +35,12 @@ class Factor(Move):
     name = MOVE
 
     def __init__(
-        self, structure: Structure, alive: Array, protected: Collection[Layer], latency: Latency, any_speed: bool = False
+        self,
+        structure: Structure,
+        alive: Array,
+        protected: Collection[Layer],
+        latency: Latency,
+        any_speed: bool = False,
     ) -> None:
         """`alive` marks the units that are not dead. Unless `any_speed`, only ranks that save time are offered."""
         self._structure = structure
@@ -100,7 +105,9 @@ class Factor(Move):
             columns = layer.inputs * layer.kernel.window.taps
             wanted = max(SETTINGS.least_rows // 2, ROWS_PER_RANK * min(columns, layer.units))
             importance = stats.fishers[layer].importance
-            sampler = Sampler(self._structure, layer, teacher.batches, -(-wanted // uses), columns * uses, rng, importance)
+            sampler = Sampler(
+                self._structure, layer, teacher.batches, -(-wanted // uses), columns * uses, rng, importance
+            )
             rows = [
                 input_rows(layer, values[layer.input], values[layer.output].shape, sampler.choose(values))
                 for values in teacher.fetch([layer.input, layer.output], sampler.count)
@@ -121,7 +128,9 @@ class Factor(Move):
             factors = fit_factors(layer, table, stats.fisher_of(weight), every_unit, x, pool.weights, trial_rank)
             offer.loss = np.append(factors.loss[offer.sizes[:-1]], 0)
             change = windows.flat(table) - flat_weights(layer, factors)
-            effects = effects_on_uses(stats.net, weight, store.keep(change), np.array([change @ mean for mean in means]))
+            effects = effects_on_uses(
+                stats.net, weight, store.keep(change), np.array([change @ mean for mean in means])
+            )
             kind = "spatial factors" if second_taps(layer) > 1 else "channel factors"
             changes.append(Change(offer, factors.loss[trial_rank], kind, effects))
         return changes

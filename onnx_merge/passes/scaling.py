@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..arrays import Array, Lazy
-from ..costs.pricing import Offer
+from ..costs.offers import Offer
 from ..graph.core.net import Net
 from ..graph.layers.layer import Layer
 from ..graph.layers.sharing import Weight

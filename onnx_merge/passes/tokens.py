@@ -29,7 +29,12 @@ class Tokens(Move):
     name = "tokens"
 
     def __init__(
-        self, structure: Structure, alive: Array, protected: Collection[Layer], latency: Latency, any_speed: bool = False
+        self,
+        structure: Structure,
+        alive: Array,
+        protected: Collection[Layer],
+        latency: Latency,
+        any_speed: bool = False,
     ) -> None:
         """`alive` marks the units that are not dead. Unless `any_speed`, only levels that save time are offered."""
         self.offers = []

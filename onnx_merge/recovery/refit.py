@@ -63,7 +63,9 @@ class _Refitter:
         looped, ordered = in_order(structure, weights)
         first = [layer for layer in remaining if layer in edited and structure.weights[layer] in looped]
         self._fit_layers(first, with_drift=False)
-        self._fit_layers([layer for weight in ordered for layer in weight.uses if self._remains(layer)], with_drift=True)
+        self._fit_layers(
+            [layer for weight in ordered for layer in weight.uses if self._remains(layer)], with_drift=True
+        )
 
     def _remains(self, layer: Layer) -> bool:
         return layer.affine and layer.output not in self._student.changed
@@ -184,7 +186,9 @@ def _before_gains(estimate: Array, y: Array, gains: Array, sets: Array) -> Array
     return estimate + (y - gains[sets] * estimate) * inverse[sets]
 
 
-def _original_rows(layer: Layer, rows: Array, columns: Array, sampler: Sampler, teacher: LayerwiseRunner) -> list[Array]:
+def _original_rows(
+    layer: Layer, rows: Array, columns: Array, sampler: Sampler, teacher: LayerwiseRunner
+) -> list[Array]:
     """Return rows of the original's input and output, with only the units that stay."""
     inputs = []
     targets = []

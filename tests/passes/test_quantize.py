@@ -10,11 +10,11 @@ import onnx
 import pytest
 from helpers import SAMPLES, build, change, dense, normal, relative_error, run
 from moves import low_rank
+from onnx_merge.analysis.model import analyse
 from quantising import Run, kernels
 from transformer import encoder, sentences
 
 from onnx_merge import GateError, compress
-from onnx_merge.analysis.model import analyse
 from onnx_merge.arrays import Lazy
 from onnx_merge.costs import census
 from onnx_merge.costs.timer import Timer

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal
-
 from onnx_merge.analysis.model import analyse
+
 from onnx_merge.graph.core.export import export
 from onnx_merge.graph.layers.layer import find_layers
 from onnx_merge.graph.units.surgery import narrow

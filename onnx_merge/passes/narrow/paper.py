@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...arrays import Array, generator
-from ...costs.pricing import Cost, Offer
+from ...costs.offers import Offer
+from ...costs.terms import Cost
 from ...graph.core.net import Net
 from ...graph.layers.layer import Layer
 from ...graph.layers.surroundings import Surroundings
@@ -42,7 +43,7 @@ class Paper(Move):
         self._fitting = stats.fitting
         return []
 
-    def apply(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array) -> None:
         """Each cluster's representative takes the place of its strongest member, and keeps that member's PRelu slope
         or depthwise kernel. The net stays at full width until the end, with zeros where the others were read."""
         pairs = zip(self._structure.groups, sizes.tolist())

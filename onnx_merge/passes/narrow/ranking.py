@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...arrays import Array, Store
-from ...costs.pricing import Offer
+from ...costs.offers import Offer
 from ...graph.layers.layer import Layer
 from ...graph.layers.sharing import Weight
 from ...graph.units.groups import Group, Structure
