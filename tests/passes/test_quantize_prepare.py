@@ -74,3 +74,11 @@ def test_a_recurrent_op_is_whole_again_and_the_layers_around_it_keep_their_keys(
     assert prepared.net.producer == {name: net.producer[name] for name in ("h", "e", "all", "y")}
     assert prepared.names == {net.producer["h"]: "w1", net.producer["y"]: "w2"}
     assert_equivalent(model, export(prepared.net).whole())
+
+
+def test_a_constant_output_survives_the_upgrade_of_an_old_opset():
+    signature = "(float[N,5] x) => (float[N,3] y, float[4] anchors)"
+    model = build(signature, "y = MatMul(x, w) anchors = Neg(a)", opset=11, w=(5, 3), a=(4,))
+    analysis = analysed(model)
+    prepared = prepare(analysis.structure.net, analysis.runner, judged=())
+    assert_equivalent(model, export(prepared.net).whole())

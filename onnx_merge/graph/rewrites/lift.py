@@ -54,6 +54,9 @@ def upgrade_opset(net: Net) -> Net:
             upgraded.append(proto)
         upgraded.set_node(node.key, b.nodes[-1])
     upgraded.stored |= _initializers(net, nodes, b)
+    for name in net.outputs:
+        if name in net.derived:  # its node is gone, like that of any other constant
+            upgraded.stored[name] = net.derived[name]
     upgraded.shell = _lifted_shell(net, b.opset)
     upgraded.opset = b.opset
     upgraded.keep_only(upgraded.ordered())
