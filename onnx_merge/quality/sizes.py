@@ -168,6 +168,6 @@ def _is_near_in_size(feed: Feed, usual_feed: Feed, factor: float) -> bool:
 def _at_size_of(usual_feed: Feed, feed: Feed) -> Feed:
     """Return the content of `feed` at the size of the `usual_feed`: repeated, or else only its end.
 
-    The end is kept because it holds the seams of a feed that was itself made by repeating a sample.
+    The end is kept because it holds the seams.
     """
     return {name: np.flip(resized(np.flip(x), usual_feed[name].shape)).copy() for name, x in feed.items()}
