@@ -11,25 +11,29 @@ from PIL import Image
 from onnx_merge import DataError, compress
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input
-from onnx_merge.options import Options
+from onnx_merge.options import DataOptions
 
 FLOAT = np.dtype(np.float32)
-ROW, PICTURE = Input("x", FLOAT, (None, 3)), Input("x", FLOAT, (1, 3, 4, 6))
+ROW = Input("x", FLOAT, (None, 3))
+PICTURE = Input("x", FLOAT, (1, 3, 4, 6))
 X = np.float32([[1.5, -2, 0.25], [3, 4.75, 1e-3], [0, 1, 2.5], [7, 8, 9.125]])
 
 
 def loaded(data, *inputs, **options):
-    """The first input's samples, in sorted order."""
-    samples = read(Options(data=data, **options), list(inputs), np.random.default_rng(0))
+    """Return the first input's samples, sorted by their first value."""
+    samples = read(DataOptions(data=data, **options), list(inputs), np.random.default_rng(0))
     x = samples.feed()[inputs[0].name]
     return x[np.argsort(x.reshape(len(x), -1)[:, 0])]
 
 
 def assert_rows(data):
+    """Check that `data` is read as the rows of X."""
     np.testing.assert_array_equal(loaded(data, ROW), X[np.argsort(X[:, 0])], strict=True)
 
 
 class Reader:
+    """A calibration reader in the style of onnxruntime's."""
+
     def __init__(self):
         self.feeds = iter([{"x": X[:1]}, {"x": X[1:]}])
 
@@ -38,6 +42,7 @@ class Reader:
 
 
 def reused_buffer():
+    """Yield the rows of X in one array that is filled anew each time, as some loaders do."""
     buffer = np.empty((1, 3), np.float32)
     for row in X:
         buffer[:] = row
@@ -123,6 +128,8 @@ def test_inputs_must_hold_equally_many_samples():
 
 
 class Trap:
+    """Fails the test if it is unpickled."""
+
     def __reduce__(self):
         return pytest.fail, ("unpickled",)
 
@@ -147,10 +154,14 @@ def test_a_csv_reads_the_same_however_it_is_saved(tmp_path_factory, dialect, hea
     separator, mark = dialect
     rows = [[str(value).replace(".", mark) for value in row] for row in X]
     rows = [header, *rows] if header else rows
-    lines = [separator.join(f'"{cell}"' if "quotes" in quirks or " " in cell else cell for cell in row) for row in rows]
+    lines = []
+    for row in rows:
+        cells = [f'"{cell}"' if "quotes" in quirks or " " in cell else cell for cell in row]
+        lines.append(separator.join(cells))
     if "empty rows" in quirks:
         lines[2:2] = ["", separator * 2]
-    text = title + "".join(line + separator * ("trailing separator" in quirks) + "\n" for line in lines)
+    ending = f"{separator}\n" if "trailing separator" in quirks else "\n"
+    text = title + "".join(line + ending for line in lines)
     path = tmp_path_factory.mktemp("csv") / "inputs.CSV"
     path.write_text(text, "utf-8-sig" if "bom" in quirks else "utf-8", newline=newline)
     assert_rows(path)
@@ -199,31 +210,34 @@ def test_a_folder_of_images(tmp_path, channels_last):
     np.testing.assert_allclose(x[:, 0, 0] if channels_last else x[:, :, 0, 0], [[-1, -2, -5], [1, -2, -3]], atol=1e-6)
 
 
-def everything(data, *inputs, limit=1000):
-    """The samples, and their feed in the source's order."""
-    samples = read(Options(data=data, samples=limit), list(inputs), np.random.default_rng(0))
+def read_in_order(data, *inputs, limit=1000):
+    """Return the samples, and their feed in the source's order."""
+    samples = read(DataOptions(data=data, samples=limit), list(inputs), np.random.default_rng(0))
     return samples, samples[np.argsort(samples.numbers)].feed()
 
 
 def test_csv_columns_go_by_name(tmp_path):
     inputs = Input("age", FLOAT, (None, 1)), Input("p", FLOAT, (None, 2))
-    (path := tmp_path / "x.csv").write_text("p_1,label,Age,p_0\n1,cat,2,3\n4,dog,5,6\n")
-    samples, feed = everything(path, *inputs)
+    path = tmp_path / "x.csv"
+    path.write_text("p_1,label,Age,p_0\n1,cat,2,3\n4,dog,5,6\n")
+    samples, feed = read_in_order(path, *inputs)
     assert {name: x.tolist() for name, x in feed.items()} == {"age": [[2], [5]], "p": [[3, 1], [6, 4]]}
     assert samples.skipped == ["line 1 (a header)", "1 of the columns (the header names no input there)"]
     path.write_text("u,v,age\n1,2,3\n4,5,6\n")
     with pytest.raises(DataError, match="'age' out of the model's order"):
-        everything(path, *inputs)
+        read_in_order(path, *inputs)
 
 
 @pytest.mark.parametrize(("width", "scale"), [(4, 1), (12, 300)])
 @pytest.mark.parametrize("header", [True, False])
 def test_a_header_of_wavelengths(tmp_path, width, scale, header):
     x = scale * normal(30, width)
-    np.savetxt(tmp_path / "x.csv", np.r_[[400 + 2.5 * np.arange(width)], x] if header else x, delimiter=",")
-    samples, feed = everything(tmp_path / "x.csv", Input("x", FLOAT, (None, width)))
+    wavelengths = 400 + 2.5 * np.arange(width)
+    rows = np.vstack([wavelengths, x]) if header else x
+    np.savetxt(tmp_path / "x.csv", rows, delimiter=",")
+    samples, feed = read_in_order(tmp_path / "x.csv", Input("x", FLOAT, (None, width)))
     np.testing.assert_array_equal(feed["x"], x)
-    assert samples.skipped == ["line 1 (a header)"] * header
+    assert samples.skipped == (["line 1 (a header)"] if header else [])
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -233,12 +247,14 @@ def test_deep_images_keep_their_greys(tmp_path, channels):
         Image.fromarray(grey * np.uint16(257)).save(tmp_path / name)
     Image.fromarray(grey / np.float32(255)).save(tmp_path / "d.tiff")
     Image.fromarray(grey).save(tmp_path / "e.png")
-    x = everything(tmp_path, spec := Input("x", FLOAT, (None, channels, 2, 2)))[1]["x"]
+    spec = Input("x", FLOAT, (None, channels, 2, 2))
+    _, feed = read_in_order(tmp_path, spec)
+    x = feed["x"]
     np.testing.assert_allclose(x, np.broadcast_to(x[-1], x.shape), atol=1e-6)
     np.testing.assert_allclose(x[0, 0], grey / 255, atol=1e-6)
     Image.fromarray(np.float32(grey)).save(tmp_path / "d.tiff")
     with pytest.raises(DataError, match=r"d\.tiff.* from 0 to 255"):
-        everything(tmp_path, spec)
+        read_in_order(tmp_path, spec)
 
 
 def test_an_image_folder_with_links_and_labels(tmp_path):
@@ -247,8 +263,9 @@ def test_an_image_folder_with_links_and_labels(tmp_path):
         Image.new("RGB", (6, 4)).save(tmp_path / name)
     (tmp_path / "photos/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "photos")
-    np.save(labels := tmp_path / "photos/labels.npy", np.arange(3))
-    samples, _ = everything(tmp_path / "photos", PICTURE, limit=2)
+    labels = tmp_path / "photos/labels.npy"
+    np.save(labels, np.arange(3))
+    samples, _ = read_in_order(tmp_path / "photos", PICTURE, limit=2)
     assert (len(samples), samples.found) == (2, 3)
     assert samples.skipped == [f"'{labels}' (not among the folder's images)"]
 

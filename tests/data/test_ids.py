@@ -8,18 +8,19 @@ from hypothesis import strategies as st
 from onnx_merge import DataError
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input
-from onnx_merge.options import Options
+from onnx_merge.options import DataOptions
 
 ROW = Input("x", np.dtype(np.float32), (None, 2))
 
 
 def labels_in_order(data, labels):
-    samples = read(Options(data=data, labels=labels), [ROW], np.random.default_rng(0))
+    """Return the label that each sample gets, in the data's order."""
+    samples = read(DataOptions(data=data, labels=labels), [ROW], np.random.default_rng(0))
     return samples.labels[np.argsort(samples.numbers)].tolist()
 
 
 def paired(folder, header, keys, labels):
-    """The labels of a table with these `keys` before its inputs."""
+    """Return the labels of a table with the ids `keys` before its inputs. `labels` is the text of their file."""
     rows = [f"{key},{at}.5,{at % 2}.25" for at, key in enumerate(keys)]
     (folder / "x.csv").write_text("\n".join([f"{header},x0,x1", *rows]))
     (folder / "y.csv").write_text(labels)
@@ -36,11 +37,16 @@ def paired(folder, header, keys, labels):
     random=st.randoms(),
 )
 def test_any_order_of_the_labels_gives_the_same(tmp_path_factory, keys, spelling, names, label_first, spare, random):
-    rows = [(spelling[1].format(key), str(key % 3)) for key in keys]
+    data_spelling, label_spelling = spelling
+    data_name, label_name = names
+    rows = [(label_spelling.format(key), str(key % 3)) for key in keys]
     random.shuffle(rows)
-    text = "\n".join(",".join(row[::-1] if label_first else row) for row in [(names[1], "label"), *rows])
-    keys = keys[spare:]
-    found = paired(tmp_path_factory.mktemp("ids"), names[0], map(spelling[0].format, keys), text)
+    rows.insert(0, (label_name, "label"))
+    if label_first:
+        rows = [row[::-1] for row in rows]
+    text = "\n".join(",".join(row) for row in rows)
+    keys = keys[spare:]  # The labels may have a row that the data lacks.
+    found = paired(tmp_path_factory.mktemp("ids"), data_name, map(data_spelling.format, keys), text)
     assert found == [key % 3 for key in keys]
 
 

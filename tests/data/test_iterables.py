@@ -9,20 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_merge import DataError
-from onnx_merge.data.readers import feeds
+from onnx_merge.data.readers import reservoir
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input
-from onnx_merge.options import Options
+from onnx_merge.options import DataOptions
 
 ROW = Input("x", np.dtype(np.float32), (None, None))
 
 
 def drawn(data, limit, labels=None, seed=0):
-    return read(Options(data=data, labels=labels, samples=limit), [ROW], np.random.default_rng(seed))
+    return read(DataOptions(data=data, labels=labels, samples=limit), [ROW], np.random.default_rng(seed))
 
 
 def counting(sizes, width=2):
-    """Feeds of these sizes, whose rows hold their own number."""
+    """Yield feeds of these sizes, whose rows hold their own number."""
     start = 0
     for size in sizes:
         yield np.arange(start, start + size, dtype=np.float32)[:, None].repeat(width, 1)
@@ -44,7 +44,7 @@ def test_sorted_feeds_are_drawn_evenly(sizes, labels):
     assert abs(quarters - 50).max() < 20
 
 
-def test_so_is_a_folder_with_a_file_for_each_class(tmp_path):
+def test_a_folder_with_a_file_for_each_class_is_drawn_evenly(tmp_path):
     for at, feed in enumerate(counting([300] * 4)):
         np.save(tmp_path / f"{at}.npy", feed)
     assert set(drawn(tmp_path, 100).feed()["x"][:, 0] // 300) == {0, 1, 2, 3}
@@ -58,9 +58,9 @@ def test_memory_does_not_grow_with_the_length():
     assert peak < 5e6
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_FEEDS", 100), ("MOST_SAMPLES", 500), ("MOST_BYTES", 4000)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_FEEDS", 100), ("MAX_SAMPLES", 500), ("MAX_BYTES", 4000)])
 def test_an_endless_iterator_ends(monkeypatch, bound, value):
-    monkeypatch.setattr(feeds, bound, value)
+    monkeypatch.setattr(reservoir, bound, value)
     samples = drawn(counting(itertools.repeat(5)), 50)
     assert (len(samples), samples.found) == (50, 500)
     assert "after the first 500 samples" in samples.skipped[0]

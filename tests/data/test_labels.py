@@ -12,25 +12,29 @@ from onnx_merge import DataError
 from onnx_merge.data.readers import folder
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input
-from onnx_merge.options import Options
+from onnx_merge.options import DataOptions
 
 FLOAT = np.dtype(np.float32)
-ROW, PICTURE = Input("x", FLOAT, (None, 2)), Input("x", FLOAT, (None, 1, 2, 2))
+ROW = Input("x", FLOAT, (None, 2))
+PICTURE = Input("x", FLOAT, (None, 1, 2, 2))
 X = np.c_[np.arange(6), np.arange(6) % 4] / 2  # twice the first value is the row's number
-NAMES, CLASSES = ["cat", "sea lion", "cat", "dog", "dog", "sea lion"], [0, 2, 0, 1, 1, 2]
+NAMES = ["cat", "sea lion", "cat", "dog", "dog", "sea lion"]
+CLASSES = [0, 2, 0, 1, 1, 2]
 
 
-def drawn(data, labels, spec=ROW, beside=None, **options):
-    return read(Options(data=data, labels=labels, **options), [spec], np.random.default_rng(0), beside)
+def drawn(data, labels, spec=ROW, model_folder=None, **options):
+    return read(DataOptions(data=data, labels=labels, **options), [spec], np.random.default_rng(0), model_folder)
 
 
 def assert_labels(samples, expected):
+    """Check that each sample has the label that `expected` lists for its row of X."""
     rows = (2 * samples.feed()["x"][:, 0]).astype(int)
     np.testing.assert_array_equal(samples.labels, np.array(expected)[rows])
     assert samples.labels.dtype.kind == np.array(expected).dtype.kind
 
 
 def lines(*columns, separator=","):
+    """Return the text of a file with these columns."""
     return "".join(separator.join(map(str, row)) + "\n" for row in zip(*columns))
 
 
@@ -62,7 +66,8 @@ def test_objects(labels, expected):
 
 def test_numpy_files_and_keys(tmp_path):
     np.save(tmp_path / "y.npy", CLASSES)
-    np.savez(both := tmp_path / "both.npz", pictures=X, Y=CLASSES)
+    both = tmp_path / "both.npz"
+    np.savez(both, pictures=X, Y=CLASSES)
     for data, labels in [(X, tmp_path / "y.npy"), (X, str(both)), (both, "y"), ({"a": X, "b": CLASSES}, "B")]:
         assert_labels(drawn(data, labels), CLASSES)
     with pytest.raises(DataError, match="'pictures', 'Y'; --labels 'z' names no file"):
@@ -125,9 +130,14 @@ def test_bad_labels(saved, labels, message):
     limit=st.integers(1, 7),
 )
 def test_a_label_column_stays_with_its_rows(tmp_path_factory, order, separator, labels, ids, header, newline, limit):
+    # The labels and the ids go anywhere, and the two inputs fill the other places in their own order.
+    others = {0: ("Kind", labels), 1: ("key", ids)}
     features = iter(zip("ab", X.T))
-    columns = [("Kind", labels) if at == 0 else ("key", ids) if at == 1 else next(features) for at in order]
-    text = lines(*([name] * bool(header) + list(cells) for name, cells in columns), separator=separator)
+    columns = []
+    for number in order:
+        name, cells = others[number] if number in others else next(features)
+        columns.append([name, *cells] if header else cells)
+    text = lines(*columns, separator=separator)
     path = tmp_path_factory.mktemp("table") / "x.csv"
     path.write_text(header.replace("plain", "") + text + "\n", "utf-8-sig", newline=newline)
     samples = drawn(path, "KIND" if header else str(order.index(0) + 1), samples=limit)
@@ -162,12 +172,14 @@ def test_tables_that_are_unclear(saved, text, labels, message):
 def test_a_stray_row_takes_its_label_along():
     x = np.c_[np.arange(300) / 2, np.linspace(0, 1, 300)]
     x[7, 1] = -9999
-    assert_labels(samples := drawn(x, np.arange(300)), np.arange(300))
+    samples = drawn(x, np.arange(300))
+    assert_labels(samples, np.arange(300))
     assert len(samples) == 299
 
 
 def test_a_fixed_batch_has_a_label_for_each_row():
-    x, spec = np.arange(22.0).reshape(11, 2), Input("x", FLOAT, (4, 2))
+    x = np.arange(22.0).reshape(11, 2)
+    spec = Input("x", FLOAT, (4, 2))
     whole = x[:8].reshape(2, 4, 2)
     for data, labels in [(x, x[:, 0]), (x, whole[..., 0]), (whole, x[:8, 0]), (list(whole), x[:8, 0])]:
         samples = drawn(data, labels, spec)
@@ -181,16 +193,19 @@ def test_a_folder_of_feeds_with_its_labels_inside(tmp_path):
     for name, rows in {"1": X[:3], "10": X[3:4], "2": X[4:]}.items():
         np.save(tmp_path / name, rows)
     np.save(tmp_path / "labels", CLASSES)
-    assert_labels(samples := drawn(tmp_path, tmp_path / "labels.npy", samples=1), CLASSES)
+    samples = drawn(tmp_path, tmp_path / "labels.npy", samples=1)
+    assert_labels(samples, CLASSES)
     assert "'10.npy' comes before '2.npy'" in samples.used[0]
 
 
 @pytest.fixture
 def pictures(tmp_path):
-    """The grey of each is its class."""
-    for name, grey in {"ant": 0, "cat/1.png": 1, "cat/deep/2.png": 1, "dog/1.png": 2}.items():
-        (path := tmp_path / "photos/val" / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("L", (2, 2), grey).save(path) if grey else path.mkdir()
+    """Return a folder of images whose grey value is their class number. Class 0 has an empty subfolder."""
+    (tmp_path / "photos/val/ant").mkdir(parents=True)
+    for name, grey in {"cat/1.png": 1, "cat/deep/2.png": 1, "dog/1.png": 2}.items():
+        path = tmp_path / "photos/val" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), grey).save(path)
     return tmp_path / "photos"
 
 
@@ -218,9 +233,10 @@ def test_labels_by_file_name(pictures, saved):
 
 def test_a_config_numbers_the_classes_if_it_knows_them_all(tmp_path, saved):
     path = saved(json.dumps({"id2label": {"0": "CAT", "1": "Dog", "2": "Sea Lion"}}), "config.json")
-    assert_labels(samples := drawn(X, NAMES, beside=tmp_path), CLASSES)
+    samples = drawn(X, NAMES, model_folder=tmp_path)
+    assert_labels(samples, CLASSES)
     assert samples.used == [f"'{path}' (the numbers of the classes)"]
-    assert drawn(X, [*NAMES[:5], "eel"], beside=tmp_path, samples=1).labels.dtype.kind == "U"
+    assert drawn(X, [*NAMES[:5], "eel"], model_folder=tmp_path, samples=1).labels.dtype.kind == "U"
 
 
 def test_the_files_that_may_not_be_overwritten(tmp_path, saved):

@@ -1,4 +1,4 @@
-"""A preprocessor_config.json beside the model says how to prepare pictures."""
+"""The model's preprocessor_config.json says how to prepare images."""
 
 import json
 
@@ -9,17 +9,18 @@ from PIL import Image
 from onnx_merge import DataError
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input
-from onnx_merge.options import Options
+from onnx_merge.options import DataOptions
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8))
 
 
 def prepared(folder, config, side=None, **options):
+    """Return PICTURE as [height, width, 3], prepared by `config` for an input whose sides may be fixed."""
     (folder / "photos").mkdir()
     PICTURE.save(folder / "photos/a.png")
     (folder / "preprocessor_config.json").write_text(json.dumps(config))
     spec = Input("x", np.dtype(np.float32), (None, side, side, 3))
-    samples = read(Options(data=folder / "photos", **options), [spec], np.random.default_rng(0), folder)
+    samples = read(DataOptions(data=folder / "photos", **options), [spec], np.random.default_rng(0), folder)
     assert "preprocessor_config.json" in samples.used[0]
     return samples.feed()["x"][0]
 
@@ -57,6 +58,7 @@ def test_colours(tmp_path, config, options, expected):
 
 
 def named(kind, **config):
+    """Return a config that names this processor, and neither resizes nor crops."""
     return {"image_processor_type": f"{kind}ImageProcessor", "do_resize": False, "do_center_crop": False} | config
 
 

@@ -12,111 +12,139 @@ import numpy as np
 from ...arrays import Array
 from ...errors import DataError
 from ...runtime.samples import Samples
-from ..readers import folder
-from ..readers.files import parsing
+from ..readers import array_files, folder
+from ..readers.file_errors import parsing
 from ..readers.source import Source
-from . import ids
-from . import load as labels
-from .label_file import read_labels
-from .load import LabelList
+from . import class_numbers, ids
+from .label_file import read_label_file
+from .values import LabelList, label_key, labels_from_numpy, labels_from_object
+
+# A subfolder with a longer number for its name is a code, and no class number.
+MAX_CLASS_DIGITS = 9
+# Numbers in file names are padded to so many digits, so that they sort by size.
+PADDED_DIGITS = 20
 
 
-def label(samples: Samples, source: Source, given: Any, data: Any, model_folder: Path | None) -> None:
-    """Sets `labels`, `classes` and `label_places`. `given` is what `--labels` says."""
-    if _are_subfolders(source, given, data):
-        names, samples.classes = folder.classes(Path(data), source.files)
-        whole = all(x.isdecimal() and len(x) < 10 for x in names)
-        found = LabelList(np.array([int(x) for x in names] if whole else names), f"'{data}'", files=source.files)
-        by_file = True
+def attach_labels(samples: Samples, source: Source, labels: Any, data: Any, model_folder: Path | None) -> None:
+    """Set `labels`, `classes` and `label_places` on the samples that were drawn from `source`.
+
+    `labels` and `data` are the values of `--labels` and `--data`.
+    """
+    if _means_subfolders(labels, data, source.files):
+        names, samples.classes = folder.subfolder_classes(Path(data), source.files)
+        found = _labels_from_subfolders(names, data, source.files)
     else:
-        found, by_file = _given(source, given)
-    if by_file:
-        rows = np.repeat(np.arange(len(found.values)), [part.count for part in source.parts])
+        found = _load(labels, source)
+
+    if found.is_per_file:
+        label_rows = np.repeat(np.arange(len(found.values)), [part.count for part in source.parts])
     else:
-        rows = _rows(found, source)
-        _note_order(source)
-    samples.labels = np.array(found.values[rows[samples.numbers]])
+        label_rows = _rows_in_order(found, source)
+        source.used += _file_order_notes(source.files)
+    samples.labels = np.array(found.values[label_rows[samples.numbers]])
     samples.label_places = found.first_places()
+
     if found.values.dtype.kind == "U":
-        present = np.unique(found.values).tolist()
-        samples.classes = samples.classes or present
-        numbers = labels.class_numbers(present, model_folder, source.used)
+        names = np.unique(found.values).tolist()
+        numbers = class_numbers.from_config(names, model_folder, source.used)
         if numbers:
-            samples.labels = np.array(numbers)[np.searchsorted(present, samples.labels)]
-            samples.label_places = {str(at): samples.label_places[name] for at, name in zip(numbers, present)}
+            samples.labels = np.array(numbers)[np.searchsorted(names, samples.labels)]
+            samples.label_places = {str(number): samples.label_places[name] for number, name in zip(numbers, names)}
             samples.classes = []
+        elif not samples.classes:
+            samples.classes = names
 
 
-def count(given: Any) -> int | None:
-    """How many labels `--labels` holds, for data that is yet to be read and has none of its own."""
-    if given is None:
+def count_labels(labels: Any) -> int | None:
+    """Return how many labels `--labels` holds, for data that is yet to be read and has none of its own."""
+    if labels is None:
         return None
-    return len(_given(Source(complete=False), given)[0].values)
+    return len(_load(labels, Source(is_complete=False)).values)
 
 
-def _are_subfolders(source: Source, given: Any, data: Any) -> bool:
-    if not source.files or not isinstance(given, str | os.PathLike):
+def _means_subfolders(labels: Any, data: Any, files: list[Path]) -> bool:
+    """Return whether `--labels` asks for the names of the data folder's subfolders."""
+    if not files or not isinstance(labels, str | os.PathLike):
         return False
-    return str(labels.key(given)).lower() == "folders" or Path(given).resolve() == Path(data).resolve()
+    return str(label_key(labels)).lower() == "folders" or Path(labels).resolve() == Path(data).resolve()
 
 
-def _given(source: Source, given: Any) -> tuple[LabelList, bool]:
-    """All the labels, and whether there is one for each file of a folder."""
+def _labels_from_subfolders(names: list[str], data: Any, files: list[Path]) -> LabelList:
+    """Return the name of each file's subfolder as its label: as a number, if all names are numbers."""
+    if all(name.isdecimal() and len(name) <= MAX_CLASS_DIGITS for name in names):
+        values = np.array([int(name) for name in names])
+    else:
+        values = np.array(names)
+    return LabelList(values, f"'{data}'", files=files, is_per_file=True)
+
+
+def _load(labels: Any, source: Source) -> LabelList:
+    """Return all the labels, in the data's order: those that the data holds itself, or those of a file or an object."""
     if source.labels is not None:
-        return source.labels, False
-    is_path = isinstance(given, str | os.PathLike)
-    if labels.key(given) is not None or (is_path and os.path.isdir(given)):
-        other = ", or 'folders' for the names of the subfolders" if source.files else ""
-        raise DataError(f"--labels '{given}' names no file, and the data has no columns; give a file of labels{other}")
+        return source.labels
+    is_path = isinstance(labels, str | os.PathLike)
+    if label_key(labels) is not None or (is_path and os.path.isdir(labels)):
+        remedy = "give a file of labels"
+        if source.files:
+            remedy += ", or 'folders' for the names of the subfolders"
+        raise DataError(f"--labels '{labels}' names no file, and the data has no columns; {remedy}")
     if not is_path:
-        return labels.of_object(given), False
-    path = Path(given)
-    if path.suffix.lower() in (".npy", ".npz"):
-        return _by_id(labels.of_numpy(path)[1], source, path), False
-    return read_labels(path, source, sum(part.rows for part in source.extents) if source.complete else None)
+        return labels_from_object(labels)
+    path = Path(labels)
+    if path.suffix.lower() in array_files.SUFFIXES:
+        return _reorder_by_id(labels_from_numpy(path), source, path)
+    return read_label_file(path, source)
 
 
-def _by_id(found: LabelList, source: Source, path: Path) -> LabelList:
-    """The labels of a .npz file in the data's order, if both have ids."""
-    pairs = ids.shared(source.ids, [column for column in found.ids if len(column.cells) == len(found.values)])
-    if not pairs:
-        return found
+def _reorder_by_id(labels: LabelList, source: Source, path: Path) -> LabelList:
+    """Return the labels of the .npz file at `path` in the data's order, if both have ids."""
+    id_columns = [column for column in labels.ids if len(column.cells) == len(labels.values)]
+    shared_ids = ids.find_shared(source.ids, id_columns)
+    if not shared_ids:
+        return labels
     with parsing(path):
-        rows = ids.label_rows(pairs, "row")
-    source.used.append(ids.note(pairs))
-    return replace(found, values=found.values[rows], origin=f"{found.origin}, in the data's order")
+        rows = ids.match_rows(shared_ids, "row")
+    source.used.append(ids.matching_note(shared_ids))
+    return replace(labels, values=labels.values[rows], origin=f"{labels.origin}, in the data's order")
 
 
-def _rows(found: LabelList, source: Source) -> Array:
-    """Each sample's row among the labels; or its rows, where a sample is a batch of fixed size."""
-    parts = source.extents
-    rows = sum(part.rows for part in parts)
-    samples = sum(part.count for part in parts)
-    each = parts[0].each
-    given = len(found.values)
-    by_sample = each > 1 and found.values.shape[1:2] == (each,)
-    if not source.complete and (each == 1 or by_sample):  # only the samples that have labels were drawn
-        return np.arange(given)
-    if given == rows:
-        starts = np.cumsum([0] + [part.rows for part in parts])
-        firsts = np.concatenate([start + each * np.arange(part.count) for start, part in zip(starts, parts)])
-        return firsts[:, None] + np.arange(each) if each > 1 else firsts
-    if given == samples and (by_sample or all(part.grouped for part in parts)):
-        return np.arange(samples)
-    held = f"{rows:,} samples" if each == 1 else f"{samples:,} samples in {rows:,} rows"
-    if not source.complete:
+def _rows_in_order(labels: LabelList, source: Source) -> Array:
+    """Return each sample's row among labels that are in the data's order.
+
+    The result is [samples], or [samples, batch size] where a sample is a batch of fixed size and each of its rows has
+    a label. Raises DataError if the count of labels fits neither.
+    """
+    extents = source.extents
+    row_count = source.row_count
+    sample_count = source.sample_count
+    batch_size = extents[0].batch_size
+    label_count = len(labels.values)
+    labels_are_batched = batch_size > 1 and labels.values.shape[1:2] == (batch_size,)
+
+    if not source.is_complete and (batch_size == 1 or labels_are_batched):
+        return np.arange(label_count)  # Only the samples that have labels were drawn.
+    if label_count == row_count:
+        starts = np.cumsum([0] + [extent.rows for extent in extents])
+        first_rows = np.concatenate(
+            [start + batch_size * np.arange(extent.count) for start, extent in zip(starts, extents)]
+        )
+        return first_rows[:, None] + np.arange(batch_size) if batch_size > 1 else first_rows
+    if label_count == sample_count and (labels_are_batched or all(extent.is_batched for extent in extents)):
+        return np.arange(sample_count)
+
+    held = f"{row_count:,} samples" if batch_size == 1 else f"{sample_count:,} samples in {row_count:,} rows"
+    if not source.is_complete:
         held = f"at least {held}"
-    header = "; a header must be a word, such as 'label'" if given == rows + 1 else ""
-    raise DataError(
-        f"{found.origin} holds {given:,} labels, but the data holds {held}; "
-        f"give one for each, in the same order{header}"
-    )
+    remedy = "give one for each, in the same order"
+    if label_count == row_count + 1:
+        remedy += "; a header must be a word, such as 'label'"
+    raise DataError(f"{labels.origin} holds {label_count:,} labels, but the data holds {held}; {remedy}")
 
 
-def _note_order(source: Source) -> None:
-    """Sorted order is not everyone's order where the files are numbered without leading zeros."""
-    padded = {file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name) for file in source.files}
-    for a, b in pairwise(source.files):
-        if a.parent == b.parent and padded[a] > padded[b]:
-            source.used.append(f"the labels in the files' sorted order, in which '{a.name}' comes before '{b.name}'")
-            return
+def _file_order_notes(files: list[Path]) -> list[str]:
+    """Return a note for the summary if the sorted files are out of numerical order, as "10.png" before "2.png" is."""
+    padded = {file: re.sub(r"\d+", lambda digits: digits[0].zfill(PADDED_DIGITS), file.name) for file in files}
+    for earlier, later in pairwise(files):
+        if earlier.parent == later.parent and padded[earlier] > padded[later]:
+            return [f"the labels in the files' sorted order, in which '{earlier.name}' comes before '{later.name}'"]
+    return []

@@ -1,37 +1,49 @@
-"""Where a text model's position ids start, by the files beside it."""
+"""Finds from its sidecar files where a text model's position ids start."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 from ...graph.core.inputs import Input
 from .. import tokens
-from . import sidecars as beside
+from . import sidecars
+from .sidecars import JsonObject
 
 # The types of model that count their positions from one past the padding token's id, as RoBERTa does.
-_ROBERTA_KIN = {
-    *("altclip", "camembert", "data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke", "markuplm"),
-    *("mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+_ROBERTA_LIKE_TYPES = {
+    "altclip",
+    "camembert",
+    "data2vec-text",
+    "esm",
+    "ibert",
+    "layoutlmv3",
+    "lilt",
+    "longformer",
+    "luke",
+    "markuplm",
+    "mpnet",
+    "roberta",
+    "roberta-prelayernorm",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "xmod",
 }
-_ROBERTA_CLASSES = ("Camembert", "Longformer", "MPNet", "Roberta", "XLMRoberta")
-ROBERTA_PADDING = 1
-
-
-def first(config: dict[str, Any], tokenizer: dict[str, Any]) -> int:
-    """The position id of a text's first token. `config` is from `beside.text_settings`."""
-    if not _counts_as_roberta(config, tokenizer):
-        return 0
-    padding = config.get("pad_token_id")
-    return 1 + (padding if isinstance(padding, int) else ROBERTA_PADDING)
+# How the names of their model and tokenizer classes start.
+_ROBERTA_LIKE_CLASSES = ("Camembert", "Longformer", "MPNet", "Roberta", "XLMRoberta")
+ROBERTA_PAD_ID = 1
+# Such a model's table of positions has so many rows more than it takes tokens: 514 for 512.
+ROBERTA_SPARE_ROWS = 2
 
 
 def numbered(inputs: list[Input], folder: Path | None, tokenizer: str | os.PathLike[str] | None) -> list[Input]:
-    """The inputs, of which position ids know where they start. `folder` is the model's."""
+    """Return the inputs, with position ids that do not start at 0 described as `OffsetPositions`.
+
+    `folder` is the model's, and `tokenizer` is the value of `--tokenizer`.
+    """
     if not any(tokens.is_positions(spec.name) for spec in inputs):
         return inputs
-    path = beside.find(folder, "tokenizer.json") if tokenizer is None else tokens.tokenizer_file(tokenizer)
-    config = beside.text_settings(path.parent if path else None, folder)
-    start = first(config, beside.settings(path))
+    path = sidecars.find(folder, "tokenizer.json") if tokenizer is None else tokens.tokenizer_file(tokenizer)
+    config = sidecars.read_text_config(path.parent if path else None, folder)
+    start = first_position(config, sidecars.read_json(path))
     if not start:
         return inputs
     return [
@@ -40,15 +52,36 @@ def numbered(inputs: list[Input], folder: Path | None, tokenizer: str | os.PathL
     ]
 
 
-def _counts_as_roberta(config: dict[str, Any], tokenizer: dict[str, Any]) -> bool:
-    """The model's type decides, since other models borrow RoBERTa's tokenizer. Without it, weaker signs do."""
+def first_position(config: JsonObject, tokenizer: JsonObject) -> int:
+    """Return the position id of a text's first token.
+
+    `config` is from `sidecars.read_text_config`, and `tokenizer` is the contents of tokenizer.json.
+    """
+    if not _is_roberta_like(config, tokenizer):
+        return 0
+    pad_id = config.get("pad_token_id")
+    if not isinstance(pad_id, int):
+        pad_id = ROBERTA_PAD_ID
+    return pad_id + 1
+
+
+def has_spare_rows(table_size: int) -> bool:
+    """Return whether a table of positions has a round number of rows plus RoBERTa's spare ones."""
+    return table_size % 8 == ROBERTA_SPARE_ROWS
+
+
+def _is_roberta_like(config: JsonObject, tokenizer: JsonObject) -> bool:
+    """Decide by the model's type, since other models borrow RoBERTa's tokenizer. Without it, weaker signs do."""
     if "model_type" in config:
-        return str(config["model_type"]) in _ROBERTA_KIN
+        return str(config["model_type"]) in _ROBERTA_LIKE_TYPES
     classes = config.get("architectures") or config.get("tokenizer_class")
     if classes:
-        return str(classes[0] if isinstance(classes, list) else classes).startswith(_ROBERTA_CLASSES)
-    table = config.get("max_position_embeddings")
-    if isinstance(table, int):
-        return table % 8 == 2  # 514 rows for 512 tokens
-    steps = tokenizer.get("post_processor")
-    return isinstance(steps, dict) and steps.get("type") == "RobertaProcessing" and steps.get("cls") == ["<s>", 0]
+        class_name = classes[0] if isinstance(classes, list) else classes
+        return str(class_name).startswith(_ROBERTA_LIKE_CLASSES)
+    table_size = config.get("max_position_embeddings")
+    if isinstance(table_size, int):
+        return has_spare_rows(table_size)
+    post_processor = tokenizer.get("post_processor")
+    if not isinstance(post_processor, dict):
+        return False
+    return post_processor.get("type") == "RobertaProcessing" and post_processor.get("cls") == ["<s>", 0]

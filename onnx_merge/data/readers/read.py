@@ -13,101 +13,160 @@ from ...graph.core.inputs import Input
 from ...options import DataOptions
 from ...runtime.samples import Samples
 from ...settings import SETTINGS
-from .. import outliers
-from ..labels import align, ids
-from ..labels import load as labels
-from ..tables.table import read_table
-from . import feeds, files, text
-from .encode import encode
-from .fit import Rows, block
+from .. import outliers, tokens
+from ..labels.align import attach_labels, count_labels
+from ..labels.ids import id_columns
+from ..labels.values import find_key, label_key, labels_from_numpy, labels_from_object
+from ..tables import csv_file
+from ..tables.numeric_table import read_numeric_table
+from .array_files import load_arrays
+from .file_errors import reading
+from .fit import DataBlock, as_named_arrays, fit_to_inputs
+from .folder_samples import read_folder
+from .iterables import read_iterable
+from .preprocessor_config import ImageOverrides
 from .source import Source
+from .text import find_tokenizer, read_texts
+from .tokenization import tokenize
 
-MOST_NAMED = 5  # of the samples that are left out
+# The summary names so many of the outliers that are left out, and counts the rest.
+MAX_NAMED_OUTLIERS = 5
 
 
 def read(options: DataOptions, inputs: list[Input], rng: np.random.Generator, folder: Path | None = None) -> Samples:
-    """At most `options.samples` samples in random order, all checked. `folder` is the model's."""
+    """Return at most `options.samples` samples for the model's `inputs`, in random order and with their labels.
+
+    `folder` is the model's, where its sidecar files are looked for. Samples that hold a missing-value code are left
+    out. Raises DataError if the data cannot be read or does not fit.
+    """
     limit = options.samples or SETTINGS.samples
-    source = _source(options, inputs, limit, rng, folder)
+    source = _read_source(options, inputs, limit, rng, folder)
     samples, numbers = _draw(source, limit, rng)
-    odd = _outliers(samples, numbers, inputs)
-    source.skipped += list(odd.values())[:MOST_NAMED]
-    if len(odd) > MOST_NAMED:
-        source.skipped.append(f"{len(odd) - MOST_NAMED:,} more such samples")
-    kept = [at for at in range(len(samples)) if at not in odd]
+
+    outlier_notes = _describe_outliers(samples, numbers, inputs)
+    notes = list(outlier_notes.values())
+    kept = [index for index in range(len(samples)) if index not in outlier_notes]
     if not kept:
-        raise DataError(f"every sample holds a stray value, such as {next(iter(odd.values()))}; fill those in")
+        raise DataError(f"every sample holds a stray value, such as {notes[0]}; fill those in")
+    source.skipped += notes[:MAX_NAMED_OUTLIERS]
+    if len(notes) > MAX_NAMED_OUTLIERS:
+        source.skipped.append(f"{len(notes) - MAX_NAMED_OUTLIERS:,} more such samples")
+
     samples = samples[kept]
-    samples.found = sum(part.count for part in source.parts)
+    samples.found = source.sample_count
     samples.numbers = numbers[kept].tolist()
     if options.labels is not None:
-        align.label(samples, source, options.labels, options.data, folder)
-    samples.skipped, samples.used = source.skipped, source.used
+        attach_labels(samples, source, options.labels, options.data, folder)
+    samples.skipped = source.skipped
+    samples.used = source.used
     return samples
 
 
-def _draw(source: Source, limit: int, rng: np.random.Generator) -> tuple[Samples, Array]:
-    """At most `limit` of the samples that can be read, and the position of each in the source."""
-    held = [(at, part) for at, part in enumerate(source.parts) if isinstance(part, Rows)]
-    if not held:
-        raise DataError("the data holds no samples; an iterator or a reader may have been used up")
-    readable = [part.readable for _, part in held]
-    ends = np.cumsum([len(rows) for rows in readable])
-    chosen = rng.choice(ends[-1], min(limit, ends[-1]), replace=False)
-    owners = np.searchsorted(ends, chosen, side="right")
-    rows = np.concatenate(readable)[chosen]
-    samples = Samples((held[owner][1], int(row)) for owner, row in zip(owners, rows))
-    starts = np.cumsum([0] + [part.count for part in source.parts])
-    return samples, starts[[held[owner][0] for owner in owners]] + rows
-
-
-def _source(
-    options: DataOptions, inputs: list[Input], limit: int, rng: np.random.Generator, folder: Path | None
+def _read_source(
+    options: DataOptions, inputs: list[Input], limit: int, rng: np.random.Generator, model_folder: Path | None
 ) -> Source:
-    data, source, key = options.data, Source(), labels.key(options.labels)
-    if tokenizer := text.tokenizer_for(options, inputs, folder, source.used):
-        source.parts = encode(text.read_texts(options, source), tokenizer, inputs, limit, rng, folder)
-    elif isinstance(data, str | os.PathLike) and os.path.isdir(data):
-        return feeds.from_folder(options, inputs, limit, rng, folder)
-    elif isinstance(data, str | os.PathLike):
-        if (path := Path(data)).suffix.lower() in files.TABLES:
-            arrays = feeds.named(read_table(path, inputs, key, source))
-        else:
-            if key is not None and path.suffix.lower() == ".npz":
-                key, source.labels = labels.of_numpy(path, key)
-            elif options.labels is not None and path.suffix.lower() == ".npz":
-                with files.reading(path), np.load(path, allow_pickle=False) as archive:
-                    source.ids = ids.of_arrays(archive)
-            arrays = files.arrays(path, inputs, but=key)
-        source.parts = [block(arrays, inputs, f"'{path}'", whole_feed=False)]
-    elif isinstance(data, Mapping) or hasattr(data, "__array__") or _is_nested_numbers(data):
-        if key is not None and isinstance(data, Mapping):
-            source.labels = labels.of_object(data[key := labels.pick(data, key, "the data")])
-            data = {name: x for name, x in data.items() if name != key}
-        source.parts = [block(feeds.named(data), inputs, "the data", whole_feed=False)]
-        if isinstance(data, Mapping):
-            source.ids = ids.of_arrays(data)
-    elif hasattr(data, "get_next") or (isinstance(data, Iterable) and not isinstance(data, bytes)):
-        return feeds.from_iterable(data, inputs, limit, rng, align.count(options.labels))
+    """Hand the data to the reader for its kind, with the options that this reader uses."""
+    data = options.data
+    labels = options.labels
+    used: list[str] = []
+    if options.tokenizer is None:
+        tokenizer = find_tokenizer(data, options.text, inputs, model_folder, used)
     else:
-        raise DataError(f"data must be a path, an array, a dict of arrays or an iterable of feeds, not {type(data)}")
+        tokenizer = tokens.tokenizer_file(options.tokenizer)
+    if tokenizer:
+        source = Source(used=used)
+        texts = read_texts(data, options.text, label_key(labels), source)
+        source.parts = tokenize(texts, tokenizer, inputs, limit, rng, model_folder)
+        return source
+
+    if isinstance(data, str | os.PathLike):
+        if not os.path.isdir(data):
+            return _read_file(Path(data), labels, inputs)
+        overrides = ImageOverrides(options.image_mean, options.image_std)
+        return read_folder(Path(data), labels, inputs, limit, rng, model_folder, overrides)
+    if isinstance(data, Mapping) or hasattr(data, "__array__") or _is_nested_numbers(data):
+        return _read_arrays(data, label_key(labels), inputs)
+    if hasattr(data, "get_next") or (isinstance(data, Iterable) and not isinstance(data, bytes)):
+        return read_iterable(data, inputs, limit, rng, count_labels(labels))
+    raise DataError(f"data must be a path, an array, a dict of arrays or an iterable of feeds, not {type(data)}")
+
+
+def _read_file(path: Path, labels: Any, inputs: list[Input]) -> Source:
+    """Read a table of numbers, or a .npy or .npz file. `labels` is the value of `--labels`."""
+    source = Source()
+    key = label_key(labels)
+    suffix = path.suffix.lower()
+    if suffix in csv_file.SUFFIXES:
+        arrays = as_named_arrays(read_numeric_table(path, inputs, key, source))
+    else:
+        if suffix == ".npz" and key is not None:
+            source.labels = labels_from_numpy(path, key)
+            key = source.labels.key
+        elif suffix == ".npz" and labels is not None:
+            with reading(path), np.load(path, allow_pickle=False) as archive:
+                source.ids = id_columns(archive)
+        arrays = load_arrays(path, inputs, label_key=key)
+    source.parts = [fit_to_inputs(arrays, inputs, f"'{path}'", is_feed=False)]
     return source
 
 
-def _outliers(samples: Samples, numbers: Array, inputs: list[Input]) -> dict[int, str]:
-    """A phrase for each, in the source's order. Ids have no scale, and a mask may be -10000 on purpose."""
-    found = {}
-    for spec in inputs:
-        if spec.dtype.kind == "f" and "mask" not in spec.name.lower():
-            for at, cell in outliers.find(samples, spec.name).items():
-                owner, row = samples.items[at]
-                place = " of ".join([f"row {row + 1}"] * (owner.count > 1) + [owner.origin] * bool(owner.origin))
-                which = f" of '{spec.name}'" * (len(inputs) > 1)
-                found[at] = f"{place} ({cell}{which} is far outside the other rows)"
-    return dict(sorted(found.items(), key=lambda pair: numbers[pair[0]]))
+def _read_arrays(data: Any, label: str | None, inputs: list[Input]) -> Source:
+    """Read an array, or a dict of arrays in which `label` may be the key of the labels."""
+    source = Source()
+    if label is not None and isinstance(data, Mapping):
+        key = find_key(data, label, "the data")
+        source.labels = labels_from_object(data[key])
+        data = {name: array for name, array in data.items() if name != key}
+    source.parts = [fit_to_inputs(as_named_arrays(data), inputs, "the data", is_feed=False)]
+    if isinstance(data, Mapping):
+        source.ids = id_columns(data)
+    return source
 
 
 def _is_nested_numbers(data: Any) -> bool:
+    """Return whether the data is an array written as lists of Python numbers, and not a list of feeds."""
     while isinstance(data, list | tuple) and data:
         data = data[0]
     return isinstance(data, int | float)
+
+
+def _draw(source: Source, limit: int, rng: np.random.Generator) -> tuple[Samples, Array]:
+    """Return at most `limit` of the samples that can be read, and the position of each in the source."""
+    blocks = []
+    block_starts = []  # The position in the source of each block's first sample.
+    start = 0
+    for part in source.parts:
+        if isinstance(part, DataBlock):
+            blocks.append(part)
+            block_starts.append(start)
+        start += part.count
+    if not blocks:
+        raise DataError("the data holds no samples; an iterator or a reader may have been used up")
+
+    readable = [block.readable for block in blocks]
+    ends = np.cumsum([len(rows) for rows in readable])
+    total = ends[-1]
+    chosen = rng.choice(total, min(limit, total), replace=False)
+    block_indices = np.searchsorted(ends, chosen, side="right")
+    rows = np.concatenate(readable)[chosen]
+    samples = Samples((blocks[index], int(row)) for index, row in zip(block_indices, rows))
+    return samples, np.array(block_starts)[block_indices] + rows
+
+
+def _describe_outliers(samples: Samples, numbers: Array, inputs: list[Input]) -> dict[int, str]:
+    """Return a note for each outlier by its index among the samples, in the order of their `numbers` in the source."""
+    notes = {}
+    for spec in inputs:
+        # Ids have no scale, and a mask may be -10000 on purpose.
+        if spec.dtype.kind != "f" or "mask" in spec.name.lower():
+            continue
+        for index, value in outliers.find(samples, spec.name).items():
+            block, row = samples.items[index]
+            place = []
+            if block.count > 1:
+                place.append(f"row {row + 1}")
+            if block.origin:
+                place.append(block.origin)
+            culprit = f"{value} of '{spec.name}'" if len(inputs) > 1 else value
+            notes[index] = f"{' of '.join(place)} ({culprit} is far outside the other rows)"
+    return {index: notes[index] for index in sorted(notes, key=lambda index: numbers[index])}

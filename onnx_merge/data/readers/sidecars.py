@@ -1,4 +1,4 @@
-"""The files that Hugging Face saves beside a model."""
+"""Finds and reads sidecar files: the JSON files, such as config.json, that Hugging Face saves along with a model."""
 
 import json
 from pathlib import Path
@@ -6,28 +6,41 @@ from typing import Any
 
 from ...errors import DataError, one_line
 
+JsonObject = dict[str, Any]
+
 
 def find(folder: Path | None, name: str) -> Path | None:
-    """In the model's folder or, where that is called `onnx`, in the one above."""
-    places = [folder, *[folder.resolve().parent] * (folder.resolve().name.lower() == "onnx")] if folder else []
-    return next((place / name for place in places if (place / name).is_file()), None)
+    """Return the file of that name in `folder` or, where that is called `onnx`, in the folder above."""
+    if folder is None:
+        return None
+    places = [folder]
+    if folder.resolve().name.lower() == "onnx":
+        places.append(folder.resolve().parent)
+    for place in places:
+        if (place / name).is_file():
+            return place / name
+    return None
 
 
-def text_settings(tokenizer_folder: Path | None, model_folder: Path | None) -> dict[str, Any]:
-    """Those of config.json and tokenizer_config.json together, each from beside the tokenizer or else the model."""
-    found: dict[str, Any] = {}
+def read_text_config(tokenizer_folder: Path | None, model_folder: Path | None) -> JsonObject:
+    """Return config.json and tokenizer_config.json merged, each from the tokenizer's folder or else the model's."""
+    config: JsonObject = {}
     for name in ("config.json", "tokenizer_config.json"):
-        found |= settings(find(tokenizer_folder, name) or find(model_folder, name))
-    return found
+        path = find(tokenizer_folder, name) or find(model_folder, name)
+        config |= read_json(path)
+    return config
 
 
-def settings(path: Path | None) -> dict[str, Any]:
+def read_json(path: Path | None) -> JsonObject:
+    """Return the object in a JSON file, or an empty one if there is no `path`."""
+    if path is None:
+        return {}
     try:
-        found = json.loads(path.read_bytes()) if path else {}
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise DataError(f"cannot read '{path}': {error.strerror}") from error
     except ValueError as error:
         raise DataError(f"'{path}' is not JSON ({one_line(error)}); repair or move it") from error
-    if not isinstance(found, dict):
+    if not isinstance(content, dict):
         raise DataError(f"'{path}' holds no JSON object; repair or move it")
-    return found
+    return content

@@ -1,7 +1,6 @@
-"""Finds the texts in a file or a Python list."""
+"""Tells whether the data is text, and finds the texts in a file or a Python list."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,110 +9,163 @@ import numpy as np
 
 from ...errors import DataError, UsageError
 from ...graph.core.inputs import Input
-from ...options import DataOptions
 from .. import tokens
-from ..labels import load as labels
-from ..tables.columns import ID, LABEL, TEXT, Column, listed, named, numbers
-from ..tables.sheet import read_sheet
-from . import sidecars as beside
-from .files import TABLES, parsing, text_of
+from ..labels.values import labels_from_columns
+from ..tables import csv_file
+from ..tables.columns import ID_NAME, LABEL_NAME, SNIFFED_ROWS, TEXT_NAME, Column, find_columns, list_columns
+from ..tables.header import header_note
+from ..tables.hints import CsvHints
+from . import sidecars
+from .file_errors import parsing
 from .source import Source
 
+# A text, or a pair such as a question and its answer.
 Text = str | tuple[str, str]
-LONG = 12  # characters, on average, of a text in a script without spaces
+
+# In a script without spaces, a cell of more characters than this counts as several words.
+MAX_WORD_LENGTH = 12
+# Cells with more spaces than this, on average, are too long for the names of classes.
+MAX_SPACES_IN_CLASS_NAME = 4
 
 
-def tokenizer_for(options: DataOptions, inputs: list[Input], folder: Path | None, used: list[str]) -> Path | None:
-    """The tokenizer's file, if the data is text that the model takes as ids."""
-    if options.tokenizer is not None:
-        return tokens.tokenizer_file(options.tokenizer)
-    ids, *others = tokens.primary(inputs)
-    takes_ids = not others and len(ids.dims) == 2 and ids.dtype.kind in "iu"
-    if not options.text and not (takes_ids and _is_text(options.data)):
+def find_tokenizer(
+    data: Any, text_columns: Sequence[str], inputs: list[Input], model_folder: Path | None, used: list[str]
+) -> Path | None:
+    """Return the model's own tokenizer.json, and note it in `used`, if the data is text that the model takes as ids.
+
+    `text_columns` is the value of `--text`. Raises UsageError if the data is surely text and there is no such file.
+    """
+    token_ids, *others = tokens.primary(inputs)
+    takes_token_ids = not others and len(token_ids.dims) == 2 and token_ids.dtype.kind in "iu"
+    if not text_columns and not (takes_token_ids and _is_text(data)):
         return None
-    if found := beside.find(folder, "tokenizer.json"):
-        used.append(f"'{found}' (the tokenizer)")
-    elif options.text or len(inputs) > 1 or ids.is_free(1):  # else it may be a table of categories
+    path = sidecars.find(model_folder, "tokenizer.json")
+    if path:
+        used.append(f"'{path}' (the tokenizer)")
+        return path
+    if text_columns or len(inputs) > 1 or token_ids.is_free(1):
         raise UsageError("the data is text, and no tokenizer.json lies beside the model; pass --tokenizer")
-    return found
+    return None  # A lone input of fixed length may take a table of categories.
+
+
+def read_texts(data: Any, text_columns: Sequence[str], label: str | None, source: Source) -> Sequence[Text]:
+    """Return the texts or pairs in a file or a list.
+
+    `text_columns` and `label` name or number the columns of a table. Its labels, its ids and notes on what was skipped
+    are stored in `source`.
+    """
+    if not isinstance(data, str | os.PathLike):
+        items = _string_items(data)
+        if items is None or text_columns:
+            raise UsageError(
+                "with a tokenizer, data is a text file, or a list of strings or pairs; only a file has columns"
+            )
+        return _checked_texts(items)
+    path = Path(data)
+    if path.suffix.lower() not in csv_file.SUFFIXES:
+        raise UsageError(f"--tokenizer and --text are for a .txt, .csv or .tsv file, not '{path}'")
+    if path.suffix.lower() == ".txt" and label is None and not text_columns:
+        return _read_lines(path)
+    return _read_table(path, text_columns, label, source)
 
 
 def _is_text(data: Any) -> bool:
-    """A table of ids may hold a name or two, but its rows are mostly numbers."""
+    """Return whether the data is a list of strings, or a file that holds prose."""
     if not isinstance(data, str | os.PathLike):
-        return _strings(data) is not None
-    if Path(data).suffix.lower() not in TABLES or os.path.isdir(data):
+        return _string_items(data) is not None
+    path = Path(data)
+    if path.suffix.lower() not in csv_file.SUFFIXES or os.path.isdir(path):
         return False
-    rows = [row for line in text_of(Path(data)).split("\n", 200)[:200] if (row := re.findall(r'[^\s,;|"]+', line))]
-    if rows and sum(bool(TEXT.fullmatch(name)) for name in rows[0]) in (1, 2):
-        return True
-    rows = rows[len(rows) // 2 :]
-    return 2 * sum(3 * numbers(row) <= 2 * len(row) for row in rows) >= len(rows) > 0
+    return csv_file.holds_prose(path)
 
 
-def _strings(data: Any) -> list[Any] | None:
-    """The items of a list, array or series that starts with a text or a pair."""
-    if hasattr(data, "__array__") and getattr(getattr(data, "dtype", None), "kind", "") in ("U", "O", "T"):
+def _string_items(data: Any) -> list[Any] | None:
+    """Return the items of a list, array or series that starts with a text or a pair, and None for other data."""
+    dtype = getattr(data, "dtype", None)
+    if hasattr(data, "__array__") and getattr(dtype, "kind", "") in ("U", "O", "T"):
         data = np.asarray(data).tolist()
     if not isinstance(data, list | tuple) or not data:
         return None
-    return (
-        list(data)
-        if isinstance(data[0][0] if isinstance(data[0], list | tuple) and data[0] else data[0], str)
-        else None
-    )
+    first = data[0]
+    if isinstance(first, list | tuple) and first:
+        first = first[0]
+    return list(data) if isinstance(first, str) else None
 
 
-def read_texts(options: DataOptions, source: Source) -> Sequence[Text]:
-    """Labels that the file holds go to `source`."""
-    if not isinstance(options.data, str | os.PathLike):
-        return _of_list(options)
-    path, label = Path(options.data), labels.key(options.labels)
-    if path.suffix.lower() not in TABLES:
-        raise UsageError(f"--tokenizer and --text are for a .txt, .csv or .tsv file, not '{path}'")
-    content = text_of(path)
-    if path.suffix.lower() == ".txt" and label is None and not options.text:
-        if not (lines := [line.strip() for line in content.split("\n") if line.strip()]):
-            raise DataError(f"'{path}' holds no text")
-        return lines
+def _checked_texts(items: list[Any]) -> list[Text]:
+    """Return the items as texts and pairs. Raises DataError for any that is neither."""
+    texts: list[Text] = []
+    for number, item in enumerate(items, 1):
+        if isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item):
+            texts.append((item[0], item[1]))
+        else:
+            raise DataError(f"row {number} of the data is {item!r:.40}, not a text or a pair of texts")
+    return texts
+
+
+def _read_lines(path: Path) -> list[str]:
+    """Return each line that is not blank as a text."""
+    lines = [line.strip() for line in csv_file.read_text(path).split("\n")]
+    texts = [line for line in lines if line]
+    if not texts:
+        raise DataError(f"'{path}' holds no text")
+    return texts
+
+
+def _read_table(path: Path, text_columns: Sequence[str], label: str | None, source: Source) -> Sequence[Text]:
+    """Return the texts in one column of a table, or the pairs in two."""
+    table = csv_file.read_csv(path, CsvHints(names=text_columns, label=label))
     with parsing(path):
-        columns = read_sheet(content, [*options.text, label or ""], source.skipped)
-        targets = [] if label is None else named(columns, label, "--labels")
-        rest = [column for column in columns if column not in targets]
-        chosen = [named(columns, name, "--text")[0] for name in options.text] or [_text_column(rest, columns)]
+        label_columns = [] if label is None else find_columns(table.columns, label, "--labels")
+        candidates = [column for column in table.columns if column not in label_columns]
+        if text_columns:
+            chosen = [find_columns(table.columns, name, "--text")[0] for name in text_columns]
+        else:
+            chosen = [_guess_text_column(candidates, table.columns)]
         for column in chosen:
             if "" in column.cells:
-                raise ValueError(f"line {column.lines[column.cells.index('')]} has no text; fill it in, or remove it")
-    if unused := [column for column in rest if column not in chosen]:
-        source.skipped.append(f"the column{'s' * (len(unused) > 1)} {listed(unused)} (not the text)")
+                line = column.lines[column.cells.index("")]
+                raise ValueError(f"line {line} has no text; fill it in, or remove it")
+
+    if table.header_lines:
+        source.skipped.append(header_note(table.header_lines))
+    unused = [column for column in candidates if column not in chosen]
+    if unused:
+        noun = "columns" if len(unused) > 1 else "column"
+        source.skipped.append(f"the {noun} {list_columns(unused)} (not the text)")
     source.ids = unused
-    source.labels = labels.of_columns(targets, path) if targets else None
-    return chosen[0].cells if len(chosen) == 1 else list(zip(chosen[0].cells, chosen[1].cells))
+    if label_columns:
+        source.labels = labels_from_columns(label_columns, path)
+    if len(chosen) == 1:
+        return chosen[0].cells
+    return list(zip(chosen[0].cells, chosen[1].cells))
 
 
-def _of_list(options: DataOptions) -> list[Text]:
-    if (items := _strings(options.data)) is None or options.text:
-        raise UsageError(
-            "with a tokenizer, data is a text file, or a list of strings or pairs; only a file has columns"
-        )
-    for at, item in enumerate(items):
-        pair = isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(x, str) for x in item)
-        if not pair and not isinstance(item, str):
-            raise DataError(f"row {at + 1} of the data is {item!r:.40}, not a text or a pair of texts")
-    return [item if isinstance(item, str) else (item[0], item[1]) for item in items]
-
-
-def _text_column(rest: list[Column], columns: list[Column]) -> Column:
-    words = [c for c in rest if not c.numeric and not ID.fullmatch(c.name) and not LABEL.fullmatch(c.name)]
-    plausible = [c for c in words if TEXT.fullmatch(c.name) or _is_prose(c)] or words
+def _guess_text_column(candidates: list[Column], all_columns: list[Column]) -> Column:
+    """Return the only candidate that can hold the texts. Otherwise raise a ValueError that lists all columns."""
+    with_words = []
+    for column in candidates:
+        if not (column.is_numeric or ID_NAME.fullmatch(column.name) or LABEL_NAME.fullmatch(column.name)):
+            with_words.append(column)
+    plausible = [column for column in with_words if TEXT_NAME.fullmatch(column.name) or _is_prose(column)]
+    if not plausible:
+        plausible = with_words
     if len(plausible) != 1:
         fault = "several columns may hold the text" if plausible else "no column holds text"
-        raise ValueError(f"{fault}; choose with --text, twice for pairs, among {listed(columns)}")
+        raise ValueError(f"{fault}; choose with --text, twice for pairs, among {list_columns(all_columns)}")
     return plausible[0]
 
 
 def _is_prose(column: Column) -> bool:
-    """Whether its cells have several words, and are not short and recurring like the names of classes."""
-    cells = column.cells[:1000]
-    wordy = sum(len(cell.split()) > 1 or (not cell.isascii() and len(cell) > LONG) for cell in cells)
-    return 2 * wordy > len(cells) and (2 * len(set(cells)) > len(cells) or " ".join(cells).count(" ") > 4 * len(cells))
+    """Return whether most cells have several words, and they are not short and recurring like the names of classes."""
+    cells = column.cells[:SNIFFED_ROWS]
+    is_mostly_phrases = 2 * sum(map(_has_several_words, cells)) > len(cells)
+    is_mostly_distinct = 2 * len(set(cells)) > len(cells)
+    is_long = " ".join(cells).count(" ") > MAX_SPACES_IN_CLASS_NAME * len(cells)
+    return is_mostly_phrases and (is_mostly_distinct or is_long)
+
+
+def _has_several_words(cell: str) -> bool:
+    return len(cell.split()) > 1 or (not cell.isascii() and len(cell) > MAX_WORD_LENGTH)
