@@ -12,94 +12,170 @@ from ..arrays import Array
 from ..settings import SETTINGS
 from . import solve
 
+# Filtering
+PINK_POWER = 0.25  # amplitudes fall as the frequency to this power,
+PINK_POWER_PER_SIDE = 0.5  # and by this more for each side: about 1/f in a photograph, and slower in a sound
+SMOOTHING_POWER = 0.5  # the same for a gradient, which should only lose its finest detail
+LEAST_SMOOTHED_SIDE = 5  # a shorter axis is more likely to hold channels than positions
+
+# Dead leaves. Positions run from −1 to 1, and the amplitudes add up to a variance of about 1.
 LEAF_GRID = 112  # larger pictures are laid out at this size, and stretched
+LEAST_RADIUS = 0.1
+RADIUS_QUANTILES = (0.05, 1)  # with the power below, the largest leaves just cover the picture
+RADIUS_POWER = -0.8  # a power law, since a photograph has many small objects and few large ones
+ELONGATION = 0.6  # the deviation of the logarithm of each of an ellipse's axes
+LEAF_COLOUR = 0.85  # the amplitude of each leaf's own colour
+PICTURE_COLOUR = 0.35  # and of the colour that all leaves of a picture share
+TEXTURE = 0.5  # and of the pink noise on top
+BLUR_CENTRE = 0.7  # real edges are soft, so a pixel keeps this share of itself,
+BLUR_NEIGHBOUR = 0.15  # and takes this share of each neighbour
 
+# One-sided noise
+RECTIFIED_GAIN = 1.7  # gives a standard normal unit variance again once its negative half is zeroed
+LOWEST_FLOOR = 3  # in means of the rectified noise, below zero
 
-def _coloured(rng: np.random.Generator, count: int, channels: int, rest: Sequence[int]) -> Array:
-    own = rng.standard_normal((count, channels, *rest), np.float32)
-    if channels != 3:
-        return own
-    return SETTINGS.chroma * own + (1 - SETTINGS.chroma**2) ** 0.5 * rng.standard_normal((count, 1, *rest), np.float32)
-
-
-def _filtered(x: Array, axes: Sequence[int], power: float) -> Array:
-    """With amplitudes scaled by the frequency along `axes`, to the minus `power`."""
-    sides = [x.shape[axis] for axis in axes]
-    frequencies = np.meshgrid(*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1]), indexing="ij", sparse=True)
-    radius = np.sqrt(sum(f**2 for f in frequencies) + (1 / max(sides)) ** 2)
-    falloff = np.expand_dims(radius**-power, tuple(set(range(x.ndim)) - set(axes))).astype(np.float32)
-    return fft.irfftn(fft.rfftn(x, axes=axes) * falloff, sides, axes=axes)
+# Correlations that a layer's weights imply
+LEAST_BULK = 64  # singular values; of fewer, the median does not show those of the random initialisation
+BULK_REMOVED = 1.5  # times that median is taken from each squared singular value,
+BULK_LEFT = 0.1  # but this many times it stays, so that no direction is without noise
+FLATTER_POWER = 0.75  # of the squared singular values, for a second guess that trusts them less
 
 
 def pink(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
-    """Amplitudes that fall as 1/f, like those of photographs."""
-    sides = shape[1:]
-    power = 0.25 + 0.5 * sum(side > 1 for side in sides)
-    noise = _filtered(_coloured(rng, count, shape[0], sides), range(2, len(shape) + 1), power)
+    """Return `count` pictures of `shape` whose amplitudes fall as 1/f, like those of photographs."""
+    channels, *sides = shape
+    long_sides = [side for side in sides if side > 1]
+    power = PINK_POWER + PINK_POWER_PER_SIDE * len(long_sides)
+    noise = _low_pass(_white(rng, count, channels, sides), range(2, len(shape) + 1), power)
     return noise / (noise.std() or 1)
 
 
 def smoothed(x: Array) -> Array:
-    """Gradients `[count, ...]` with less of their finest detail, each at unit size or zero."""
-    if sides := [axis for axis in range(1, x.ndim) if x.shape[axis] > 4]:
-        x = _filtered(x, sides, 0.5)
-    size = np.sqrt(np.square(x, dtype=float).mean(tuple(range(1, x.ndim)), keepdims=True))
+    """Return gradients `[count, ...]` with less of their finest detail, each with a mean square of 1 or 0."""
+    sample_axes = tuple(range(1, x.ndim))
+    spatial_axes = [axis for axis in sample_axes if x.shape[axis] >= LEAST_SMOOTHED_SIDE]
+    if spatial_axes:
+        x = _low_pass(x, spatial_axes, SMOOTHING_POWER)
+    size = np.sqrt(np.square(x, dtype=float).mean(sample_axes, keepdims=True))
     return (x / (size + 1e-300)).astype(np.float32)
 
 
 def dead_leaves(rng: np.random.Generator, count: int, shape: Sequence[int]) -> Array:
-    """Overlapping ellipses of all sizes, with texture: the edges and flat regions that pink noise lacks."""
-    channels, sides = shape[0], [min(side, LEAF_GRID) for side in shape[1:]]
-    places = np.stack(np.meshgrid(*(np.linspace(-1, 1, n, dtype=np.float32) for n in sides), indexing="ij")).reshape(
-        len(sides), -1
-    )
-    pairs = np.triu_indices(len(sides))
-    powers = np.vstack([places[pairs[0]] * places[pairs[1]], places, np.ones_like(places[:1])])
-    radius = np.sort(0.1 * rng.uniform(0.05, 1, (count, SETTINGS.leaves)) ** -0.8)  # the smallest lie on top
-    turn = np.linalg.qr(rng.standard_normal((count, SETTINGS.leaves, len(sides), len(sides))))[0]
-    axes = turn / (radius[..., None, None] * np.exp(0.6 * rng.standard_normal((count, SETTINGS.leaves, 1, len(sides)))))
-    form, centre = axes @ axes.swapaxes(2, 3), rng.uniform(-1, 1, (count, SETTINGS.leaves, len(sides), 1))
-    pull = form @ centre
-    quadratic = form[..., *pairs] * (2 - np.equal(*pairs))
-    terms = np.concatenate([quadratic, -2 * pull[..., 0], (pull * centre).sum(2)], 2).astype(np.float32)
-    terms[:, -1] = 0  # the last leaf is the background
-    top = np.stack([((powers.T @ leaves.T) < 1).argmax(1) for leaves in terms])
-    colours = 0.85 * _coloured(rng, count, channels, [SETTINGS.leaves]) + 0.35 * _coloured(rng, count, channels, [1])
-    flat = np.take_along_axis(colours, top[:, None], 2).reshape(count, channels, *sides)
-    for axis, (side, full) in enumerate(zip(sides, shape[1:]), 2):
-        flat = flat.take(np.arange(full) * side // full, axis)
-        flat = 0.7 * flat + 0.15 * (np.roll(flat, 1, axis) + np.roll(flat, -1, axis))  # real edges are soft
-    return flat + 0.5 * pink(rng, count, shape)
+    """Return `count` pictures of `shape` with overlapping, textured ellipses of all sizes.
+
+    This is the dead leaves model of natural images. It has the edges and flat regions that pink noise lacks.
+    """
+    channels, *sides = shape
+    grid = [min(side, LEAF_GRID) for side in sides]
+    top_leaves = _top_leaves(_random_ellipses(rng, count, len(grid)), grid)
+    colours = LEAF_COLOUR * _white(rng, count, channels, [SETTINGS.leaves])
+    colours += PICTURE_COLOUR * _white(rng, count, channels, [1])
+    pictures = np.take_along_axis(colours, top_leaves[:, None], 2).reshape(count, channels, *grid)
+
+    for axis, (grid_side, side) in enumerate(zip(grid, sides), start=2):
+        pictures = pictures.take(np.arange(side) * grid_side // side, axis)
+        pictures = BLUR_CENTRE * pictures + BLUR_NEIGHBOUR * (np.roll(pictures, 1, axis) + np.roll(pictures, -1, axis))
+    return pictures + TEXTURE * pink(rng, count, shape)
 
 
 def one_sided(rng: np.random.Generator, x: Array) -> Array:
-    """Rows of noise with a floor, as pixels and counts have. The floor lies between zero and three means below it."""
-    x = 1.7 * np.maximum(x, 0)
-    return x - rng.uniform(0, 3 * x.mean(), (len(x), 1)).astype(np.float32)
+    """Give each row of the noise `x` `[n, d]` a floor at a random level, as pixels and counts have one."""
+    x = RECTIFIED_GAIN * np.maximum(x, 0)
+    depths = rng.uniform(0, LOWEST_FLOOR * x.mean(), (len(x), 1))
+    return x - depths.astype(np.float32)
 
 
 def shaping(weights: Array) -> tuple[Array, Array]:
-    """Two matrices `[factors, inputs]`: noise times either has the correlations that a layer `[out, inputs]` implies.
+    """Guess the correlations of a layer's input from its `weights` `[out, inputs]`.
 
-    Training grows a weight along each direction about as the data's deviation along it. The first matrix follows
-    that, less the bulk of singular values that random initialisation leaves in a large layer; the second is flatter.
+    Returns two matrices `[factors, inputs]`; white noise times either has such correlations. Training grows a weight
+    along each direction about as the data's deviation along it. The first matrix follows that, less the bulk of
+    singular values that random initialisation leaves in a large layer. The second is flatter.
     """
-    weights = weights / (np.abs(weights).max() or 1)
-    few = len(weights) < weights.shape[1]
-    values, vectors = solve.spectrum(weights @ weights.T if few else weights.T @ weights)
-    values = np.maximum(values, 1e-10 * values[0] + 1e-30)
-    directions = vectors.T @ weights / np.sqrt(values)[:, None] if few else vectors.T
-    bulk = np.median(values) * (len(values) >= 64)
-    variances = np.maximum(values - 1.5 * bulk, 0.1 * bulk), values**0.75
-    learned, flatter = (directions * np.sqrt(v * weights.shape[1] / v.sum(dtype=float))[:, None] for v in variances)
-    return learned.astype(np.float32), flatter.astype(np.float32)
+    energies, directions = _input_directions(weights / (np.abs(weights).max() or 1))
+    bulk = np.median(energies) if len(energies) >= LEAST_BULK else 0.0
+    learned = np.maximum(energies - BULK_REMOVED * bulk, BULK_LEFT * bulk)
+    return _with_variances(directions, learned), _with_variances(directions, energies**FLATTER_POWER)
 
 
 def mean_direction(weights: Array, bias: Array, factors: Array) -> Array:
-    """Where the data's mean probably lies, at the length that moves the layer as much as noise times `factors` does.
+    """Guess the mean `[inputs]` of a layer's input from its `weights` `[out, inputs]` and `bias` `[out]`.
 
     Each training step adds `δ` to the bias and `δ·x` to the weights, so the weights regressed on the bias give `x`.
+    The result has the length that moves the layer as much as white noise times `factors`, from `shaping`, does.
     """
     weights = weights / (np.abs(weights).max() or 1)
-    direction = weights.T @ (bias / (np.abs(bias).max() or 1)).astype(np.float32)
-    return direction * (np.linalg.norm(factors @ weights.T) / (np.linalg.norm(weights @ direction) + 1e-30))
+    bias = (bias / (np.abs(bias).max() or 1)).astype(np.float32)
+    direction = weights.T @ bias
+    noise_effect = np.linalg.norm(factors @ weights.T)
+    own_effect = np.linalg.norm(weights @ direction)
+    return direction * (noise_effect / (own_effect + 1e-30))
+
+
+def _white(rng: np.random.Generator, count: int, channels: int, sides: Sequence[int]) -> Array:
+    """Return standard normal pictures. Three channels are taken for colours, which share most of their variance."""
+    own = rng.standard_normal((count, channels, *sides), np.float32)
+    if channels != 3:
+        return own
+    brightness = rng.standard_normal((count, 1, *sides), np.float32)
+    return SETTINGS.chroma * own + (1 - SETTINGS.chroma**2) ** 0.5 * brightness
+
+
+def _low_pass(x: Array, axes: Sequence[int], power: float) -> Array:
+    """Divide the amplitudes of `x` by their frequency along `axes`, raised to `power`."""
+    sides = [x.shape[axis] for axis in axes]
+    frequencies = np.meshgrid(*map(fft.fftfreq, sides[:-1]), fft.rfftfreq(sides[-1]), indexing="ij", sparse=True)
+    lowest = 1 / max(sides)  # gives the mean a frequency above zero
+    radius = np.sqrt(sum(frequency**2 for frequency in frequencies) + lowest**2)
+    other_axes = tuple(set(range(x.ndim)) - set(axes))
+    falloff = np.expand_dims(radius**-power, other_axes).astype(np.float32)
+    return fft.irfftn(fft.rfftn(x, axes=axes) * falloff, sides, axes=axes)
+
+
+def _random_ellipses(rng: np.random.Generator, count: int, rank: int) -> Array:
+    """Return `[count, leaves, terms]`: the leaves of `count` pictures with `rank` sides, from top to bottom.
+
+    A leaf covers the positions `x` where `(x − c)ᵀ Q (x − c) < 1`. Its terms are that polynomial's coefficients: of
+    each product of two coordinates, of each coordinate, and of 1.
+    """
+    leaves = (count, SETTINGS.leaves)
+    radius = np.sort(LEAST_RADIUS * rng.uniform(*RADIUS_QUANTILES, leaves) ** RADIUS_POWER)  # the smallest lie on top
+    rotation = np.linalg.qr(rng.standard_normal((*leaves, rank, rank)))[0]
+    stretch = np.exp(ELONGATION * rng.standard_normal((*leaves, 1, rank)))
+    centre = rng.uniform(-1, 1, (*leaves, rank, 1))
+
+    inverse_axes = rotation / (radius[..., None, None] * stretch)
+    q = inverse_axes @ inverse_axes.swapaxes(2, 3)
+    q_centre = q @ centre
+    i, j = np.triu_indices(rank)
+    quadratic = q[..., i, j] * np.where(i == j, 1, 2)  # Q has each mixed product twice
+    linear = -2 * q_centre[..., 0]
+    constant = (q_centre * centre).sum(2)
+    terms = np.concatenate([quadratic, linear, constant], 2).astype(np.float32)
+    terms[:, -1] = 0  # the last leaf is the background, and covers everything
+    return terms
+
+
+def _top_leaves(ellipses: Array, grid: Sequence[int]) -> Array:
+    """Return `[count, positions]`: the first of each picture's `ellipses` that covers each position of the `grid`."""
+    ticks = [np.linspace(-1, 1, side, dtype=np.float32) for side in grid]
+    positions = np.stack(np.meshgrid(*ticks, indexing="ij")).reshape(len(grid), -1)
+    i, j = np.triu_indices(len(grid))
+    monomials = np.vstack([positions[i] * positions[j], positions, np.ones_like(positions[:1])])
+    return np.stack([(monomials.T @ leaves.T < 1).argmax(1) for leaves in ellipses])
+
+
+def _input_directions(weights: Array) -> tuple[Array, Array]:
+    """Return the squared singular values of `weights`, none of them zero, and its right singular vectors as rows."""
+    fewer_outputs = len(weights) < weights.shape[1]
+    energies, vectors = solve.spectrum(weights @ weights.T if fewer_outputs else weights.T @ weights)
+    energies = np.maximum(energies, 1e-10 * energies[0] + 1e-30)
+    if fewer_outputs:
+        return energies, vectors.T @ weights / np.sqrt(energies)[:, None]
+    return energies, vectors.T
+
+
+def _with_variances(directions: Array, variances: Array) -> Array:
+    """Scale `directions` `[factors, inputs]` to `variances` in these proportions, and to a mean of 1 for an input."""
+    deviations = np.sqrt(variances * directions.shape[1] / variances.sum(dtype=float))
+    return (directions * deviations[:, None]).astype(np.float32)

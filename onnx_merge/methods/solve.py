@@ -6,27 +6,39 @@ from scipy.linalg import blas, lapack
 
 from ..arrays import Array
 
+JITTERS = 10.0 ** np.arange(-6, 2)  # shares of its diagonal that are added to a matrix in turn, until it factorises
+MEAN_DIAGONAL_SHARE = 1e-6  # of the diagonal's mean joins each entry for that, so that zeros are raised too
+
 
 def finite(x: Array) -> Array:
-    return x if np.isfinite(x.sum()) else np.nan_to_num(x, posinf=0, neginf=0)
+    """Return `x` with zeros for its NaNs and infinities. It is not copied if it has none."""
+    if np.isfinite(x.sum()):
+        return x
+    return np.nan_to_num(x, posinf=0, neginf=0)
 
 
 def product(a: Array, b: Array) -> Array:
-    """`aᵀb` in float64. It is computed in float32, which is twice as fast, unless that overflows."""
+    """Return `aᵀb` in float64. Of float32 matrices it is computed in float32, twice as fast, unless that overflows."""
     result = a.T @ b
-    return result.astype(float) if np.isfinite(result.sum()) else finite(a.T.astype(float) @ b.astype(float))
+    if np.isfinite(result.sum()):
+        return result.astype(float)
+    return finite(a.T.astype(float) @ b.astype(float))
 
 
 def cholesky(matrix: Array) -> Array:
-    """The lower Cholesky factor of a symmetric matrix, after the least rise of its diagonal that allows one."""
+    """Return the lower Cholesky factor of a symmetric matrix, after the least rise of its diagonal that allows one.
+
+    If no rise does, the result is the factor of the diagonal alone.
+    """
     matrix = finite(matrix)
     potrf = lapack.get_lapack_funcs("potrf", [matrix])
-    factor, failed = potrf(matrix.T, lower=True)
+    factor, failed = potrf(matrix.T, lower=True)  # the transpose is in LAPACK's order
     if not failed:
         return factor
+
     diagonal = np.maximum(matrix.diagonal(), 0)
-    diagonal = diagonal + 1e-6 * diagonal.mean() + np.finfo(matrix.dtype).tiny ** 0.5
-    for jitter in 10.0 ** np.arange(-6, 2):
+    diagonal = diagonal + MEAN_DIAGONAL_SHARE * diagonal.mean() + np.finfo(matrix.dtype).tiny ** 0.5
+    for jitter in JITTERS:
         factor, failed = potrf(matrix + np.diag(jitter * diagonal).astype(matrix.dtype), lower=True)
         if not failed:
             return factor
@@ -34,28 +46,32 @@ def cholesky(matrix: Array) -> Array:
 
 
 def by_factor(factor: Array, rhs: Array) -> Array:
-    """Solve with a factor from `cholesky`."""
+    """Return `matrix⁻¹ · rhs`, given the matrix's `factor` from `cholesky`."""
     return finite(linalg.cho_solve((factor, True), rhs, check_finite=False))
 
 
 def solve(matrix: Array, rhs: Array) -> Array:
+    """Return `matrix⁻¹ · rhs` for a symmetric matrix."""
     return by_factor(cholesky(matrix), rhs)
 
 
 def whitened(factor: Array, rhs: Array) -> Array:
-    """`factor⁻¹ · rhs`"""
-    return finite(blas.get_blas_funcs("trsm", [factor, rhs])(1.0, factor, rhs, lower=True))
+    """Return `factor⁻¹ · rhs` for a `factor` from `cholesky`."""
+    trsm = blas.get_blas_funcs("trsm", [factor, rhs])
+    return finite(trsm(1.0, factor, rhs, lower=True))
 
 
 def inverse(matrix: Array) -> Array:
-    lower = lapack.get_lapack_funcs("potri", [matrix])(cholesky(matrix), lower=True, overwrite_c=True)[0]
+    """Return the inverse of a symmetric matrix."""
+    potri = lapack.get_lapack_funcs("potri", [matrix])
+    lower, _ = potri(cholesky(matrix), lower=True, overwrite_c=True)
     result = lower + lower.T
     np.fill_diagonal(result, lower.diagonal())
     return finite(result)
 
 
 def block_traces(blocks: Array, energies: Array) -> Array:
-    """`tr(B⁻¹E)` for stacks of small matrices."""
+    """Return `tr(B⁻¹E)` for each pair from two stacks `[n, b, b]` of small symmetric matrices."""
     try:
         return np.einsum("uii->u", np.linalg.solve(blocks, energies))
     except np.linalg.LinAlgError:
@@ -63,7 +79,8 @@ def block_traces(blocks: Array, energies: Array) -> Array:
 
 
 def spectrum(matrix: Array) -> tuple[Array, Array]:
-    """The eigenvalues of a symmetric matrix, falling and not below zero, and its eigenvectors as columns."""
-    size = float(np.abs(matrix := finite(matrix)).max()) or 1.0
-    values, vectors = np.linalg.eigh(matrix / size)
-    return np.maximum(values[::-1], 0) * size, vectors[:, ::-1]
+    """Return the eigenvalues of a symmetric matrix, falling and not below zero, and its eigenvectors as columns."""
+    matrix = finite(matrix)
+    scale = float(np.abs(matrix).max()) or 1.0
+    values, vectors = np.linalg.eigh(matrix / scale)
+    return np.maximum(values[::-1], 0) * scale, vectors[:, ::-1]
