@@ -1,159 +1,123 @@
-"""Knowledge distillation: trains a student's layers to give the original's outputs, on varied inputs."""
+"""Knowledge distillation: trains a student's layers to give the original's outputs, on varied inputs.
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+This module decides what is trained, on which loss and for how long. `training.py` takes the steps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
-from ..arrays import Array, Feed
-from ..data.variations import vary
 from ..graph.core.aliases import alias
 from ..graph.core.net import Net
-from ..graph.layers.layer import Layer, WeightOverflow
+from ..graph.layers.layer import Layer
 from ..graph.layers.readers import borrowed_weights
 from ..graph.layers.sharing import grouped
+from ..graph.layers.surroundings import Surroundings
 from ..graph.units.groups import Structure
 from ..graph.units.student import Student
-from ..methods.adam import Adam
-from ..progress import announce
 from ..quality.judge import Reference
-from ..runtime.gradient import Backward
-from ..runtime.masks import real_tokens, trimmed
+from ..quality.parts import last_features
+from ..quality.task import Task
 from ..runtime.runner import Runner
-from ..runtime.samples import Samples
 from ..settings import SETTINGS, Effort
-from .loss import Fitting, find_hints
-from .weights import Weights
+from .loss import Fitting, Loss
+from .shards import Schedule
+from .training import train
 
-Mapper = Callable[..., Iterator]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    steps: int
-    size: int  # samples in a shard, which one thread takes
-    shards: int  # in a step
-    reuse: int  # how often each shard is trained on: a small student takes less time than its targets
+FLOAT_BYTES = 4  # training is in float32
+TRAINED_MEMORY_SHARE = 0.5  # of the memory cap, for the trained weights; training holds about eight copies of them
+LARGEST_TEACHER = 4  # times the memory cap, since the teacher runs whole; a larger model is not distilled
+PASSES_PER_SAMPLE = 4  # training on a sample is about as much work as so many forward passes
+BATCH_LIMITS = (8, 256)  # samples in a step: fewer give too noisy a gradient, and more leave too few steps
+LEAST_SHARED_WORK = 1e8  # a step of no more work than this is not worth sharing out among threads
+LEAST_THREAD_SAMPLES = 4  # of a step for each thread, since smaller batches run less efficiently
+MOST_THREADS = 8  # that take shards, each of which holds a gradient of its own
+MOST_REUSE = 16  # times that one shard is trained on, so that the student still sees fresh variations
 
 
 def distil(
     fitting: Fitting, structure: Structure, student: Student, checks: Sequence[Reference], work: float, cost: float
 ) -> Net:
-    """Spends `work` on a student whose forward pass has this `cost`. A weight that an edit would copy stays."""
-    borrowed, runner, net = borrowed_weights(structure), fitting.runner, student.net
-    layers = [x for node in net.upstream(net.outputs) if (x := student.layers.get(node.key)) and x.affine]
-    layers = [x for x in layers if x.key not in borrowed or x.weight_name(net) in net.origin]
-    uses = grouped((alias(net, layer.weight_name(net)).root, layer) for layer in layers)
-    sizes = [weight.size for own in uses if (weight := net.constant(own[0].weight_name(net)))]
-    # Training holds about eight copies of each weight, so of a large net only the last layers are trained.
-    first = int((4 * np.cumsum(sizes[::-1]) > SETTINGS.memory / 2).sum())
-    layers, sizes = [layer for own in uses[first:] for layer in own], sizes[first:]
-    plan = _schedule(work, runner, 4 * cost, Effort.update(sizes))
-    held = sum(weight.nbytes for weight in structure.net.stored.values())  # the teacher, which runs whole
-    if plan.steps < SETTINGS.least_steps or not layers or held > 4 * SETTINGS.memory:
+    """Return the student's net after training, or as it is if training is not affordable or does not help.
+
+    `work` is the amount to spend and `cost` that of the student's forward pass, both as `Effort` counts them.
+    `checks` are sets of held-out samples; a trained state is taken only if it gains on each.
+    """
+    net = student.net
+    layers, sizes = _trained_layers(structure, student)
+    schedule = _schedule(work, fitting.runner, PASSES_PER_SAMPLE * cost, Effort.update(sizes))
+    teacher_bytes = sum(weight.nbytes for weight in structure.net.stored.values())
+    if schedule.steps < SETTINGS.least_steps or not layers or teacher_bytes > LARGEST_TEACHER * SETTINGS.memory:
         return net
-    loss = fitting.loss.including(find_hints(structure, fitting.loss.task), structure, runner, fitting.samples)
-    loss = replace(loss, terms={name: term for name, term in loss.terms.items() if name not in student.changed})
-    return _train(replace(fitting, loss=loss), structure, net, layers, checks, plan)
+    fitting = replace(fitting, loss=_training_loss(fitting, structure, student))
+    return train(fitting, structure, net, layers, checks, schedule)
 
 
-def _schedule(work: float, runner: Runner, each: float, update: float) -> Schedule:
-    """`each` sample costs so much to train on, and a batch is large enough to outweigh the `update` of the weights."""
-    batch = int(np.clip(update / each, 8, 256))
-    shards = min(runner.engine.threads, batch // 4, 8) if batch * each > 1e8 else 1
-    shards *= -(-batch // (shards * runner.backward_size))
-    size, reuse = -(-batch // shards), int(np.clip(runner.cost / each, 1, 16))
-    return Schedule(int(work / (update + size * shards * (each + runner.cost / reuse))), size, shards, reuse)
+def _trained_layers(structure: Structure, student: Student) -> tuple[list[Layer], list[int]]:
+    """Return the layers to train, and the size of each distinct weight of theirs.
+
+    Of a net that is too large for the memory cap, these are only the last layers.
+    """
+    net = student.net
+    layers = _trainable_layers(structure, student)
+    uses_by_weight = grouped((alias(net, layer.weight_name(net)).root, layer) for layer in layers)
+    weights = [net.constant(uses[0].weight_name(net)) for uses in uses_by_weight]
+    sizes = [weight.size for weight in weights if weight]
+    bytes_from_the_end = FLOAT_BYTES * np.cumsum(sizes[::-1])
+    skipped = int(np.count_nonzero(bytes_from_the_end > TRAINED_MEMORY_SHARE * SETTINGS.memory))
+    return [layer for uses in uses_by_weight[skipped:] for layer in uses], sizes[skipped:]
 
 
-def _train(
-    fitting: Fitting,
-    structure: Structure,
-    student: Net,
-    layers: Sequence[Layer],
-    checks: Sequence[Reference],
-    plan: Schedule,
-) -> Net:
-    """The state of least held-out loss, which may be the `student` as it came. It must gain on each of the `checks`."""
-
-    def held_out(net: Net) -> Array:
-        return np.array([fitting.loss.mean(check, net) for check in checks])
-
-    start = held_out(student)
-    if not (np.isfinite(start) & (start > 0)).all():
-        return student
-    runner, workers = fitting.runner, min(fitting.runner.engine.threads, plan.shards)
-    batches = runner.batches(fitting.samples[: max(16, plan.size)], runner.backward_size)
-    weights = Weights(runner.engine, student, layers, batches, structure.ties)
-    noise = min(start[0], SETTINGS.far_loss) * plan.size * plan.shards / len(weights.vector)
-    rate, adam = min(SETTINGS.most_rate, SETTINGS.rate * noise**0.5), Adam(weights.vector, weights.sizes)
-    runner = replace(runner, engine=replace(runner.engine, threads=runner.engine.threads // workers))
-    backward = Backward(runner.engine, weights.net, list(fitting.loss.terms), list(weights.views), fitting.loss.seed)
-    best, least, share, saved, stalls = student, 1.0, 1.0, weights.vector.copy(), 0
-    buffers = np.empty((workers, len(saved)), np.float32)
-    with ThreadPoolExecutor(workers) as pool:
-        apply: Mapper = pool.map if workers > 1 else map
-        shards = _shards(replace(fitting, runner=runner), structure.net, student, plan, apply)
-        for steps in np.array_split(np.arange(plan.steps), SETTINGS.rounds):
-            for done in steps.tolist():
-                announce(f"Distilling (held-out error {(least * start[0]) ** 0.5:.3f})", done, plan.steps)
-                lot = list(islice(shards, plan.shards))
-                turns = [lot[at::workers] for at in range(workers)]
-                gradients = list(apply(partial(weights.gradient, backward), turns, buffers))
-                adam.step(gradients, rate * min(10 * (done + 1) / plan.steps, 1 - done / plan.steps), apply)
-            last, share = share, np.inf
-            with suppress(WeightOverflow):
-                share = float((held_out(candidate := weights.result()) / start).max())
-            stalls = 0 if share < 0.995 * least else stalls + (not share < 0.995 * last)
-            if share < least:
-                best, least, saved[:] = candidate, share, weights.vector
-            elif not share < 1.25 * least:  # the steps are too long for this net
-                weights.vector[:], rate, adam = saved, rate / 3, Adam(weights.vector, weights.sizes)
-            if stalls == SETTINGS.rounds // 2:
-                break
-    return best
+def _trainable_layers(structure: Structure, student: Student) -> list[Layer]:
+    """Return the layers that the outputs depend on, less those whose weight an edit would have to copy."""
+    net = student.net
+    borrowed = borrowed_weights(structure)
+    layers = []
+    for node in net.upstream(net.outputs):
+        layer = student.layers.get(node.key)
+        if layer is None or not layer.affine:
+            continue
+        copied_already = layer.weight_name(net) in net.origin
+        if layer.key not in borrowed or copied_already:
+            layers.append(layer)
+    return layers
 
 
-def _shards(fitting: Fitting, teacher: Net, student: Net, plan: Schedule, apply: Mapper) -> Iterator[Feed]:
-    """Fresh variations with the teacher's targets, without end. They are made in lots that fit in memory."""
-    runner, rng = fitting.runner, fitting.rng("distil")
-    names = list(dict.fromkeys([*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)]))
-    session = replace(runner.engine, lean=True).part(teacher, teacher.upstream(names), runner.example, names)
+def _schedule(work: float, runner: Runner, sample_work: float, update_work: float) -> Schedule:
+    """Divide `work` into steps, given that of training on one sample and that of updating the weights once.
 
-    def make(pair: tuple[Samples, Samples], rng: np.random.Generator) -> Feed:
-        varied = vary(pair[0].stacked(), pair[1].stacked(), rng)
-        feed = trimmed({n: x[0, ...] if len(x) == 1 else x[:, 0] for n, x in varied.items()}, runner.dynamic)
-        return feed | fitting.loss.targets(feed | session.run(feed), student)
-
-    pairs, count = _pairs(fitting.samples, plan.size, rng), plan.shards
-    left = -(-plan.steps * plan.shards // plan.reuse)
-    while True:
-        lot = list(apply(make, islice(pairs, count), rng.spawn(count)))
-        for _ in range(plan.reuse if count > plan.shards else 1):
-            yield from (lot[at] for at in rng.permutation(count))
-        left -= count
-        room = SETTINGS.memory // (2 if plan.reuse > 1 else 16) // sum(x.nbytes for x in lot[0].values())
-        count = max(plan.shards, min(left, room))
-        lot.clear()
+    A step has enough samples to outweigh the update. It has a shard for each thread, or more if those would not fit
+    in memory.
+    """
+    batch = int(np.clip(update_work / sample_work, *BATCH_LIMITS))
+    threads = 1
+    if batch * sample_work > LEAST_SHARED_WORK:
+        threads = min(runner.engine.threads, batch // LEAST_THREAD_SAMPLES, MOST_THREADS)
+    shards = threads * ceil(batch / (threads * runner.backward_size))
+    size = ceil(batch / shards)
+    reuse = int(np.clip(runner.cost / sample_work, 1, MOST_REUSE))
+    teacher_work = runner.cost / reuse
+    step_work = update_work + size * shards * (sample_work + teacher_work)
+    return Schedule(int(work / step_work), size, shards, reuse)
 
 
-def _pairs(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[tuple[Samples, Samples]]:
-    """Batches of one shape and of similar lengths, each with partners to be mixed in; epoch after epoch."""
-    groups = samples.alike()
-    masks = [
-        real_tokens(group.feed()) if real_tokens(group[:1].feed()) is not None and size > 1 else None
-        for group in groups
-    ]
-    while True:
-        batches = []
-        for group, mask in zip(groups, masks):
-            order = rng.permutation(max(len(group), size)) % len(group)
-            order = order[: len(order) // size * size]
-            order = order if mask is None else order[np.argsort(mask[order].sum(1), kind="stable")]
-            batches += [(group, rows) for rows in order.reshape(-1, size)]
-        for group, rows in (batches[at] for at in rng.permutation(len(batches))):
-            yield group[rows], group[rng.integers(len(group), size=size)]
+def _training_loss(fitting: Fitting, structure: Structure, student: Student) -> Loss:
+    """Return the loss with terms for inner values, less any for values that the student no longer has."""
+    inner_values = _inner_values(structure, fitting.loss.task)
+    loss = fitting.loss.including(inner_values, structure, fitting.runner, fitting.samples)
+    return replace(loss, terms={name: term for name, term in loss.terms.items() if name not in student.changed})
+
+
+def _inner_values(structure: Structure, task: Task) -> dict[str, float]:
+    """Return the inner values to match, with their weights: residual sums, and features before the last pooling."""
+    surroundings = Surroundings(structure)
+    sums = [surroundings.sum_of(layer) for layer in structure.layers.values() if surroundings.skip_of(layer)]
+    features = last_features(structure, task.parts)
+    weights = {}
+    if SETTINGS.stream_weight:
+        weights |= {name: SETTINGS.stream_weight / len(sums) for name in sums}
+    if SETTINGS.feature_weight:
+        weights |= {name: SETTINGS.feature_weight / len(features) for name in features}
+    return weights
