@@ -1,10 +1,12 @@
 """Works out which units are constants, and which are multiples of one another, from the trace of a net.
 
-The value at a label is `scale × F(base)`, for some function F of the input. Labels with equal bases are
-multiples of one another. The base `UNIFORM` is the number 1 at every position, whatever the input.
+The trace gives each unit a label in every value that holds it. What a label holds is written as `scale × F(base)`,
+for some function F of the input, so labels with equal bases are multiples of one another. The base `UNIFORM` stands
+for the number 1 at every position, whatever the input.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -22,101 +24,158 @@ from ...runtime.runner import Runner
 UNIFORM = -1
 
 
-class Facts:
+@dataclass(frozen=True)
+class ColumnFacts:
+    """What holds of a weight's input columns in all its uses. Each field has an entry for each column."""
+
+    base: Array  # columns of equal base are multiples of one another
+    scale: Array
+    is_bias: Array  # whether the column's effect can go into the biases
+
+
+class UnitFacts:
+    """The `base` and `scale` of every label. They are filled in by adding the trace's steps and layers in order."""
+
     def __init__(self, structure: Structure, runner: Runner, net: Net, fixed: Collection[Group]) -> None:
-        self._runner, self._net, self._trace = runner, net, structure.trace
+        """No duplicates are sought in layers that write only `fixed` groups."""
+        self._runner = runner
+        self._net = net
+        self._trace = structure.trace
         self._narrowing = {layer for group in structure.groups if group not in fixed for layer in group.rows}
-        self.base, self.scale = np.arange(self._trace.count), np.ones(self._trace.count)
-
-    @cached_property
-    def _observed(self) -> dict[str, Array]:
-        """One number for each label of each value. Where the label is uniform, it is the constant."""
-        labels, found = self._trace.labels, {}
-        for name, x in all_values(self._runner.engine, self._net, self._runner.example):
-            if name in labels:
-                corner = x[tuple(slice(size) for size in labels[name].shape)]
-                found[name] = corner.astype(float).ravel() if x.size else np.full(labels[name].size, np.nan)
-        return found
-
-    def _set_uniform(self, name: str, labels: Array, where: Array) -> None:
-        if where.any():
-            where = where & np.isfinite(values := self._observed[name])
-            self.base[labels[where]], self.scale[labels[where]] = UNIFORM, values[where]
+        self.base = np.arange(self._trace.count)
+        self.scale = np.ones(self._trace.count)
 
     def is_zero(self, labels: Array) -> Array:
+        """Return which of the `labels` are zero everywhere, whatever the input."""
         return (self.base[labels] == UNIFORM) & (self.scale[labels] == 0)
 
     def is_bias(self, layer: Layer) -> Array:
-        """Which input columns add the same at every output position. A constant under padding does not."""
-        if (labels := self._trace.columns.get(layer.key)) is None:
+        """Return which input columns add the same at every output position. A constant under padding does not."""
+        labels = self._trace.columns.get(layer.key)
+        if labels is None:
             return np.zeros(layer.inputs, bool)
-        return self.base[labels] == UNIFORM if layer.kernel.window.even else self.is_zero(labels)
+        if layer.kernel.window.even:
+            return self.base[labels] == UNIFORM
+        return self.is_zero(labels)
 
-    def columns(self, weight: Weight) -> tuple[Array, Array, Array]:
-        """What holds of a weight's input columns in all its uses: base, scale, and whether each can go into biases.
-
-        It cannot where it is one constant here and another there, in uses that share their bias.
-        """
-        labels = np.array([self._trace.columns[layer.key] for layer in weight.uses])
-        is_bias, scales = np.all([self.is_bias(layer) for layer in weight.uses], 0), self.scale[labels]
+    def columns(self, weight: Weight) -> ColumnFacts:
+        """Return what holds of a weight's input columns in all its uses."""
+        labels = np.array([self._trace.columns[layer.key] for layer in weight.uses])  # [uses, columns]
+        scales = self.scale[labels]
+        is_bias = np.all([self.is_bias(layer) for layer in weight.uses], 0)
         if not weight.shared:
-            return self.base[labels[0]], scales[0], is_bias
+            return ColumnFacts(self.base[labels[0]], scales[0], is_bias)
+
+        # A bias that several uses share cannot take one constant here and another there.
         for uses in weight.sets:
-            own = self.scale[[self._trace.columns[layer.key] for layer in uses]]
-            is_bias &= np.isclose(own, own[0], rtol=TOLERANCE, atol=0).all(0)
-        scale = np.take_along_axis(scales, np.abs(scales).argmax(0)[None], 0)[0]
+            set_scales = self.scale[[self._trace.columns[layer.key] for layer in uses]]
+            is_bias &= np.isclose(set_scales, set_scales[0], rtol=TOLERANCE, atol=0).all(0)
+
+        # Two columns are multiples only if they are so in every use, and by the same factor.
+        largest_use = np.abs(scales).argmax(0)
+        scale = np.take_along_axis(scales, largest_use[None], 0)[0]
+        if weight.two_way:  # its columns are also its rows, so its duplicates stay
+            return ColumnFacts(np.arange(len(scale)), scale, is_bias)
         ratios = np.divide(scales, scale, np.ones_like(scales), where=scale != 0)
-        base = first_equal(np.vstack([self.base[labels], ratios]).T)
-        return np.arange(len(base)) if weight.two_way else base, scale, is_bias
+        return ColumnFacts(first_equal(np.vstack([self.base[labels], ratios]).T), scale, is_bias)
 
     def add_layer(self, layer: Layer, table: Array, bias: Array) -> None:
-        labels, node = self._trace.rows[layer.key], self._net.nodes[layer.key]
-        self.base[labels], self.scale[labels] = labels, 1
-        if layer.output not in self._trace.labels:
+        """Work out the facts at a layer's output, from its `table` `[out, in, taps]` and `bias` `[out]`."""
+        labels = self._trace.rows[layer.key]
+        self._reset(labels)
+        if layer.output not in self._trace.labels or self._bias_varies_by_sample(layer):
             return
-        if (
-            node.op == "Gemm"
-            and node.input(2)
-            and np.ptp(np.atleast_2d(self._net.array(node.inputs[2])), 1 - layer.kernel.out_axis).any()
-        ):
-            return  # its C differs from one sample of the batch to the next
-        folded = self.is_bias(layer)
-        constant = np.count_nonzero(table[:, ~folded] if folded.any() else table, (1, 2)) == 0
+        is_bias = self.is_bias(layer)
+        varying_part = table[:, ~is_bias] if is_bias.any() else table
+        constant = np.count_nonzero(varying_part, (1, 2)) == 0
         if layer in self._narrowing:
-            base, self.scale[labels] = multiples(table.reshape(len(table), -1), bias)
-            self.base[labels] = labels[base]
+            first_rows, factors = multiples(table.reshape(len(table), -1), bias)
+            self.base[labels] = labels[first_rows]
+            self.scale[labels] = factors
         self._set_uniform(layer.output, labels, constant)
 
     def add_step(self, step: Step) -> None:
-        labels, sources = step.labels.ravel(), [source.ravel() for source in step.sources]
-        self.base[labels], self.scale[labels] = labels, 1
+        """Work out the facts at the output of an op that is no layer, from those at its inputs."""
+        labels = step.labels.ravel()
+        sources = [source.ravel() for source in step.sources]
+        self._reset(labels)
         if step.kind == "opaque":
             return
-        uniform = np.all([self.base[source] == UNIFORM for source in sources], 0) & step.even
-        zeros = np.any([self.is_zero(source) for source in sources], 0)
-        if step.kind != "general" or any(cut.gain for cut in step.cuts):
-            uniform |= zeros
-        for cut in (cut for cut in step.cuts if cut.gain):
-            uniform |= ~self._per_label(cut, len(labels)).any(1)
+        uniform = self._find_uniform(step, sources)
         if any((self.base[source] != source).any() for source in sources):
-            keys: list[Array] = [self.base[source] for source in sources] + [
-                self._per_label(cut, len(labels)) for cut in step.cuts
-            ]
-            scale = self.scale[sources[0]]
-            if step.kind == "linear":
-                self.scale[labels] = scale
-            elif step.kind == "homogeneous":
-                self.scale[labels] = np.abs(scale)
-                keys.append(np.sign(scale))
-            else:
-                keys += [self.scale[source] for source in sources]
-            keys += [] if step.places is None else [step.places.ravel()]
-            self.base[labels] = labels[first_equal(np.column_stack(keys))]
+            self._pass_on_multiples(step, labels, sources)
         self._set_uniform(step.value, labels, uniform)
 
+    def _reset(self, labels: Array) -> None:
+        """Make each label a multiple of nothing but itself."""
+        self.base[labels] = labels
+        self.scale[labels] = 1
+
+    def _bias_varies_by_sample(self, layer: Layer) -> bool:
+        """Whether the layer is a Gemm whose C differs from one sample of the batch to the next."""
+        node = self._net.nodes[layer.key]
+        if node.op != "Gemm" or not node.input(2):
+            return False
+        bias = np.atleast_2d(self._net.array(node.inputs[2]))
+        sample_axis = 1 - layer.kernel.out_axis
+        return bool(np.ptp(bias, sample_axis).any())
+
+    def _find_uniform(self, step: Step, sources: Sequence[Array]) -> Array:
+        """Return which of a step's labels hold one number at every position, whatever the input."""
+        count = step.labels.size
+        uniform = np.zeros(count, bool)
+        if step.even:
+            uniform |= np.all([self.base[source] == UNIFORM for source in sources], 0)
+        gains = [cut for cut in step.cuts if cut.gain]
+        if step.kind != "general" or gains:  # a zero is uniform after these, even under padding
+            uniform |= np.any([self.is_zero(source) for source in sources], 0)
+        for cut in gains:  # a gain of zero shuts the input out
+            uniform |= ~self._per_label(cut, count).any(1)
+        return uniform
+
+    def _pass_on_multiples(self, step: Step, labels: Array, sources: Sequence[Array]) -> None:
+        """Give one base to those of a step's labels that agree in all that their value depends on."""
+        keys: list[Array] = [self.base[source] for source in sources]
+        keys += [self._per_label(cut, len(labels)) for cut in step.cuts]
+        scale = self.scale[sources[0]]
+        if step.kind == "linear":
+            self.scale[labels] = scale
+        elif step.kind == "homogeneous":  # only positive factors pass through
+            self.scale[labels] = np.abs(scale)
+            keys.append(np.sign(scale))
+        else:  # only equal inputs give equal outputs
+            keys += [self.scale[source] for source in sources]
+        if step.places is not None:
+            keys.append(step.places.ravel())
+        self.base[labels] = labels[first_equal(np.column_stack(keys))]
+
     def _per_label(self, cut: Cut, count: int) -> Array:
-        """`[labels, values]`: each label's part of a constant."""
+        """Return `[count, any]`: each label's part of a constant input, such as a PRelu's slopes."""
         values = self._net.array(self._net.nodes[cut.key].inputs[cut.index])
         values = np.broadcast_to(values, np.broadcast_shapes(values.shape, cut.labels.shape))
-        axes = [axis - cut.labels.ndim for axis in varying(cut.labels)]
+        axes = [axis - cut.labels.ndim for axis in varying(cut.labels)]  # from the end, as broadcasting aligns them
         return np.moveaxis(values, axes, range(len(axes))).reshape(count, -1).astype(float)
+
+    def _set_uniform(self, name: str, labels: Array, uniform: Array) -> None:
+        """Record the `uniform` ones among the `labels` of a value, each with its constant, if that is finite."""
+        if not uniform.any():  # the net is run only if there is a constant to read
+            return
+        constants = self._observed[name]
+        uniform = uniform & np.isfinite(constants)
+        self.base[labels[uniform]] = UNIFORM
+        self.scale[labels[uniform]] = constants[uniform]
+
+    @cached_property
+    def _observed(self) -> dict[str, Array]:
+        """One number for each label of each value, from a run of the net. Of a uniform label it is the constant."""
+        observed = {}
+        for name, x in all_values(self._runner.engine, self._net, self._runner.example):
+            labels = self._trace.labels.get(name)
+            if labels is None:
+                continue
+            if x.size:
+                corner = x[tuple(slice(size) for size in labels.shape)]
+                observed[name] = corner.astype(float).ravel()
+            else:
+                observed[name] = np.full(labels.size, np.nan)
+        return observed
