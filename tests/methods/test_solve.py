@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from onnx_merge.methods import solve
 
+# Each gives the values of one spoilt column, from the whole matrix.
 FAULTS = {
     "twins": lambda x: x[:, :1],
     "zero": lambda x: 0,
@@ -29,11 +30,13 @@ FAULTS = {
 def test_every_result_is_finite(count, faults, dtype, cleaned):
     x = normal(count, len(faults))
     with np.errstate(all="ignore"):
-        for at, fault in enumerate(faults):
-            x[:, [at]] = FAULTS[fault](x) if fault else x[:, [at]]
+        for column, fault in enumerate(faults):
+            if fault:
+                x[:, [column]] = FAULTS[fault](x)
         product = solve.product(x, x)
         matrix = (product if cleaned else x.T @ x).astype(dtype)
-        rhs, factor = normal(len(faults), 2).astype(dtype), solve.cholesky(matrix)
+        rhs = normal(len(faults), 2).astype(dtype)
+        factor = solve.cholesky(matrix)
         found = {
             "product": product,
             "cholesky": factor,
@@ -49,7 +52,8 @@ def test_every_result_is_finite(count, faults, dtype, cleaned):
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
 def test_sound_statistics_are_solved_exactly_at_any_scale(scale):
-    x, rhs = normal(40, 6).astype(float) * scale, normal(6, 2).astype(float)
+    x = normal(40, 6).astype(float) * scale
+    rhs = normal(6, 2).astype(float)
     matrix = solve.product(x, x)
     np.testing.assert_allclose(matrix @ solve.solve(matrix, rhs), rhs, atol=1e-9)
     np.testing.assert_allclose(matrix @ solve.inverse(matrix), np.eye(6), atol=1e-9)

@@ -8,7 +8,7 @@ from onnx_merge import compress
 from onnx_merge.methods import merge
 
 X = np.linspace(-1, 1, 201, dtype=np.float32)[:, None]
-ALL = {"max_error": np.inf}
+NO_GATE = {"max_error": np.inf}
 
 
 def pair(activation="Sigmoid", w=(3, 1), b=(1, 0), out=(2, 1)):
@@ -19,7 +19,8 @@ def pair(activation="Sigmoid", w=(3, 1), b=(1, 0), out=(2, 1)):
 
 
 def merged(model, **options):
-    found = weights(compress(model, retention=0.5, data=X, **ALL, **options).model)
+    """The incoming weight, bias and outgoing weight of the unit that a `pair` is merged into."""
+    found = weights(compress(model, retention=0.5, data=X, **NO_GATE, **options).model)
     return [found[name].item() for name in ("w1", "b1", "w2")]
 
 
@@ -37,9 +38,11 @@ def test_m_logit_by_hand():
     """At x = 0 the units give 1/2 and 1/2; at x = 1, 3/4 and 1/2. With α = (2/3, 1/3), t = 1/2 and 2/3."""
     grid = np.linspace(-20, 20, 40001)
     sigmoid = merge.Activation(lambda a: 1 / (1 + np.exp(-a)), grid, 1 / (1 + np.exp(-grid)))
-    inputs, before = np.array([[0.0], [1.0]]), np.array([[0, 0], [np.log(3), 0]])
-    alpha = merge.shares(np.array([2.0, 1.0]), np.zeros(2, int))
-    weight, bias = merge.inverse_regression(inputs, before, np.zeros(2, int), alpha, sigmoid, 1e-5, 0)
+    inputs = np.array([[0.0], [1.0]])
+    preactivations = np.array([[0, 0], [np.log(3), 0]])
+    labels = np.zeros(2, int)
+    alpha = merge.shares(np.array([2.0, 1.0]), labels)
+    weight, bias = merge.inverse_regression(inputs, preactivations, labels, alpha, sigmoid, epsilon=1e-5, ridge=0)
     assert (weight.item(), bias.item()) == pytest.approx((np.log(2), 0), abs=1e-6)
 
 
@@ -68,17 +71,18 @@ def test_epsilon_and_ridge():
 @pytest.mark.parametrize(("method", "kept"), [("l1", [0]), ("l2", [1])])
 def test_norm_baselines_only_delete(method, kept):
     model = change(dense(width=2), "w1", ..., [[1, 1, 1, 1, 0], [3, 0, 0, 0, 0]])
-    result = compress(model, retention=0.5, method=method, **ALL)
+    result = compress(model, retention=0.5, method=method, **NO_GATE)
     assert result.report.groups[0].kept == kept
     np.testing.assert_array_equal(weights(result.model)["w2"], weights(model)["w2"][:, kept])
 
 
 def test_random_baseline_follows_the_seed():
-    kept = [
-        compress(dense(width=30), retention=0.5, method="random", seed=s, **ALL).report.groups[0].kept
-        for s in (1, 1, 2)
-    ]
-    assert kept[0] == kept[1] != kept[2]
+    def kept(seed):
+        return compress(dense(width=30), retention=0.5, method="random", seed=seed, **NO_GATE).report.groups[0].kept
+
+    first = kept(1)
+    assert first == kept(1)
+    assert first != kept(2)
 
 
 def test_the_two_clusterings_see_different_likenesses():
@@ -87,12 +91,12 @@ def test_the_two_clusterings_see_different_likenesses():
     w2 = np.float32([[1] * 9, [-1] * 9] * 2)
     model = build("(float[N,1] x) => (float[N,9] y)", body, w1=np.float32([[1, 1.1, -1, -1.1]]), w2=w2)
     for cluster, expected in (("weight", [[0, 2], [1, 3]]), ("activation", [[0, 1], [2, 3]])):
-        report = compress(model, retention=0.5, method="m-av", cluster=cluster, data=X, **ALL).report
+        report = compress(model, retention=0.5, method="m-av", cluster=cluster, data=X, **NO_GATE).report
         assert sorted(report.groups[0].clusters) == expected
 
 
 def test_degenerate_features_fill_every_cluster():
-    labels = merge.cluster(np.zeros((6, 3)), 4, np.zeros(6, int), 0)
+    labels = merge.cluster(np.zeros((6, 3)), count=4, parts=np.zeros(6, int), seed=0)
     assert sorted(set(labels)) == [0, 1, 2, 3]
     assert merge.shares(np.zeros(6), labels).sum() == pytest.approx(4)
 
@@ -113,7 +117,7 @@ def test_near_twins_among_channels_merge_well(method, cluster, groups):
 
 def test_auto_beats_the_paper_which_beats_pruning(digits, accuracy):
     def score(**options):
-        return accuracy(compress(SAMPLES / "digits_sigmoid.onnx", retention=0.06, **ALL, **options).model)
+        return accuracy(compress(SAMPLES / "digits_sigmoid.onnx", retention=0.06, **NO_GATE, **options).model)
 
     assert score(data=digits) > score(data=digits, method="m-logit") > score(method="l2") + 0.1
     assert score() >= max(score(method="m-av"), score(method="m-logit"))

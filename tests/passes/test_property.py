@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from onnx_merge import compress, inspect
 
-# Each maps {i} to {o}, leaves a uniform channel uniform, and lists its per-channel parameters.
+# Each maps the value {i} of {w} channels to {o}, and leaves a uniform channel uniform. It comes with the suffix of each
+# of its parameters, and the shape that the parameter has for one channel.
 PASSAGES = {
     "{o} = Relu({i})": (),
     "{o} = Sigmoid({i})": (),
@@ -30,37 +31,59 @@ blocks = st.fixed_dictionaries(
 )
 
 
+def add_parameter(constants, name, roles, shape, positive=True):
+    """Add and return a random constant `[channels, *shape]`, in which each duplicate channel copies the first."""
+    values = normal(len(roles), *shape, seed=len(constants))
+    values = np.abs(values) + np.float32(0.3) if positive else values / np.float32(np.prod(shape) ** 0.5)
+    values[roles == "duplicate"] = values[0]
+    constants[name] = values
+    return values
+
+
+def add_passages(body, constants, number, roles, passages):
+    """Add the nodes that follow the Conv of one block, and return the name of their result."""
+    value = f"h{number}"
+    for step, passage in enumerate(passages):
+        output = f"p{number}_{step}"
+        body.append(passage.format(i=value, o=output, w=len(roles)))
+        for suffix, shape in PASSAGES[passage]:
+            values = add_parameter(constants, output + suffix, roles, shape)
+            if suffix == "m":  # a small mean keeps constant channels positive
+                values *= 0.1
+        value = output
+    return value
+
+
 def network(layers):
-    """The model, and how many channels each layer should lose."""
-    body, constants, expected, value, inputs, unused, carried = [], {}, {}, "x", 3, [], None
-    for n, layer in enumerate(layers):
+    """Return a model with these `blocks`, and how many channels each of its Convs should lose."""
+    body = []
+    constants = {}
+    expected = {}
+    value = "x"
+    unused = np.zeros(3, bool)  # for each channel of `value`
+    had_constants = False
+    for number, layer in enumerate(layers):
         roles = np.array(["live", "live", *layer["roles"]])
-        width, size = len(roles), 3 if layer["padded"] else 1
+        size = 3 if layer["padded"] else 1
+        weight = add_parameter(constants, f"w{number}", roles, (len(unused), size, size), positive=False)
+        weight[roles == "constant"] = 0
+        weight[:, unused] = 0
+        add_parameter(constants, f"b{number}", roles, ())
+        body.append(f"h{number} = Conv<pads={[size // 2] * 4}>({value}, w{number}, b{number})")
 
-        def parameter(name, shape, positive=True, roles=roles):
-            values = normal(len(roles), *shape, seed=len(constants))
-            values = np.abs(values) + np.float32(0.3) if positive else values / np.float32(np.prod(shape) ** 0.5)
-            values[roles == "duplicate"] = values[0]
-            constants[name] = values
-            return values
+        expected[f"w{number}"] = int((roles != "live").sum())
+        if had_constants and layer["padded"]:  # under padding, one constant channel stays to carry the others
+            expected[f"w{number - 1}"] -= 1
+        had_constants = "constant" in roles
 
-        weight = parameter(f"w{n}", (inputs, size, size), positive=False)
-        weight[roles == "constant"], weight[:, unused] = 0, 0
-        parameter(f"b{n}", ())
-        body.append(f"h{n} = Conv<pads={[size // 2] * 4}>({value}, w{n}, b{n})")
-        if carried and layer["padded"]:
-            expected[carried] -= 1
-        value = f"h{n}"
-        for step, passage in enumerate(layer["passages"]):
-            body.append(passage.format(i=value, o=(value := f"p{n}_{step}"), w=width))
-            for suffix, shape in PASSAGES[passage]:
-                parameter(value + suffix, shape)
-                constants[value + suffix] *= 0.1 if suffix == "m" else 1  # constants stay positive
+        passed = add_passages(body, constants, number, roles, layer["passages"])
         copies = 2 if layer["doubled"] else 1
-        body.append(f"c{n} = Concat<axis=1>({', '.join([value] * copies)})")
-        value, inputs, unused = f"c{n}", width * copies, np.tile(roles == "unused", copies)
-        expected[f"w{n}"], carried = int((roles != "live").sum()), f"w{n}" if "constant" in roles else None
-    constants["head"] = normal(2, inputs, 1, 1) * ~unused[:, None, None]
+        value = f"c{number}"
+        body.append(f"{value} = Concat<axis=1>({', '.join([passed] * copies)})")
+        unused = np.tile(roles == "unused", copies)
+
+    constants["head"] = normal(2, len(unused), 1, 1)
+    constants["head"][:, unused] = 0
     body.append(f"y = Conv({value}, head)")
     model = build("(float[N,3,6,6] x) => (float[N,2,6,6] y)", " ".join(body), **constants)
     return model, {name: count for name, count in expected.items() if count}
@@ -94,6 +117,8 @@ def test_a_budget_is_a_ceiling(layers, kind, place, method):
 def test_any_pattern_of_zeros_reduces_exactly(layers, share, seed):
     model, _ = network(layers)
     rng = np.random.default_rng(seed)
-    for tensor in [t for t in model.graph.initializer if t.name[0] == "w" or t.name[-1] in "dg"]:
-        change(model, tensor.name, rng.random(tensor.dims[:2]) < share, 0)
+    for tensor in list(model.graph.initializer):
+        is_kernel_or_gain = tensor.name.startswith("w") or tensor.name.endswith(("d", "g"))
+        if is_kernel_or_gain:
+            change(model, tensor.name, rng.random(tensor.dims[:2]) < share, 0)
     assert_equivalent(model, compress(model).model, 1e-4)

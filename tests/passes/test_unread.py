@@ -7,7 +7,7 @@ from transformer import encoder, traced
 
 from onnx_merge import compress
 from onnx_merge.analysis.model import analyse
-from onnx_merge.costs import counts as cost
+from onnx_merge.costs import counts
 from onnx_merge.graph.core.export import export
 from onnx_merge.graph.units.surgery import narrow
 from onnx_merge.io.load import load
@@ -17,31 +17,43 @@ from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
 
 FORMS = ["literal", "computed", "packed", "masked", "sequence_first", "standard", "causal", "multihead", "fused"]
-CASES = [(form, "erf", "first") for form in FORMS] + [
+# The form of the attention, that of the activation, and which tokens the ending reads.
+CASES = [
+    *((form, "erf", "first") for form in FORMS),
     ("computed", "gemm", "first"),
     ("masked", "gemm", "two"),
     ("literal", "erf", "sliced"),
+    *(("computed", "bias_gelu", ending) for ending in ("last", "two", "scaled")),
 ]
-CASES += [("computed", "bias_gelu", ending) for ending in ("last", "two", "scaled")]
+
+
+def group_summary(structure):
+    return {(group.name, group.width, bool(group.frozen)) for group in structure.groups}
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_exact_at_any_size(case):
-    before = traced(model := encoder(*case, depth=2))
+    form = case[0]
+    model = encoder(*case, depth=2)
+    before = traced(model)
     net, _ = drop_unread(before)
     for batch, tokens in ((1, 1), (3, 8), (2, 21)):
         assert_equivalent(model, export(net).whole(), N=batch, T=tokens)
+
     after = traced(net)
     assert export(net).params == export(before.net).params
-    assert cost.macs(after).whole < (0.85 if case[0] in ("causal", "fused") else 0.77) * cost.macs(before).whole
-    assert {(g.name, g.width, bool(g.frozen)) for g in after.groups} == {
-        (g.name, g.width, bool(g.frozen)) for g in before.groups
-    }
+    most_macs = 0.85 if form in ("causal", "fused") else 0.77
+    assert counts.macs(after).whole < most_macs * counts.macs(before).whole
+    assert group_summary(after) == group_summary(before)
+
+    # The result can still be narrowed and trained.
     alive = np.ones(after.unit_count, bool)
     alive[[group.units[0] for group in after.groups if not group.frozen]] = False
     feed = {"x": normal(2, 8, 16)}
-    assert run(export(narrow(net, after, alive)).whole(), feed)[0].shape == (2, 5)
-    assert case[0] == "masked" or not Backward(Engine(), net, ["y"], ["x0"]).gaps(feed)
+    narrowed = export(narrow(net, after, alive)).whole()
+    assert run(narrowed, feed)[0].shape == (2, 5)
+    if form != "masked":
+        assert not Backward(Engine(), net, ["y"], ["x0"]).gaps(feed)
 
 
 @pytest.mark.parametrize("ending", ["mean", "patches", "all"])

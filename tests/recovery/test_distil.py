@@ -1,5 +1,6 @@
 """Distillation, against the same run without it."""
 
+import copy
 import re
 from dataclasses import replace
 
@@ -11,22 +12,36 @@ from onnx_merge import compress
 from onnx_merge.methods.adam import Adam
 from onnx_merge.settings import EFFORTS
 
-DATA, FRESH = normal(1200, 5), normal(1000, 5, seed=1)
+DATA = normal(1200, 5)
+FRESH = normal(1000, 5, seed=1)
 MODEL = dense("a = Tanh(h)", width=64)
 
 
 def narrowed(model=MODEL, **options):
-    return compress(model, **{"retention": 0.15, "data": DATA, "max_error": np.inf} | options)
+    """Narrow a model hard, with the gate open."""
+    defaults = {"retention": 0.15, "data": DATA, "max_error": np.inf}
+    return compress(model, **(defaults | options))
 
 
 def untrained(model=MODEL, **options):
+    """As `narrowed`, with no work allowed for distillation."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], most=0))
         return narrowed(model, **options)
 
 
 def error(result, model=MODEL, dtype=np.float32):
+    """The relative error of a result on inputs that it was not fitted to."""
     return relative_error(model, result.model, {"x": FRESH.astype(dtype)})
+
+
+def ending_at(model, name, width):
+    """A copy of a model whose output is the inner value `name`, of shape `[N, width]`."""
+    model = copy.deepcopy(model)
+    output = model.graph.output[0]
+    output.name = name
+    output.type.tensor_type.shape.dim[1].dim_value = width
+    return model
 
 
 def test_training_lowers_the_error_on_fresh_inputs():
@@ -49,7 +64,8 @@ def test_training_that_goes_wrong_returns_what_it_was_given(weight, monkeypatch)
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_seed_decides_the_bytes(threads):
     first, again, other = (narrowed(seed=seed, threads=threads).model.SerializeToString() for seed in (1, 1, 2))
-    assert first == again != other
+    assert first == again
+    assert first != other
 
 
 def test_a_float16_model_is_trained_and_stays_float16():
@@ -62,7 +78,8 @@ def test_a_float16_model_is_trained_and_stays_float16():
 @pytest.mark.parametrize("method", ["m-av", "m-logit", "l2"])
 def test_the_papers_methods_are_not_trained(method):
     tasks = []
-    assert narrowed(method=method, progress=lambda task, *_: tasks.append(task)).model == untrained(method=method).model
+    result = narrowed(method=method, progress=lambda task, *_: tasks.append(task))
+    assert result.model == untrained(method=method).model
     assert not any("Distilling" in task for task in tasks)
 
 
@@ -81,16 +98,15 @@ def test_an_op_without_a_gradient_is_reported_and_both_sides_improve():
               c = Trilu(k, axis) g = Gemm(c, w3) t = Tanh(g) y = Gemm(t, w4)"""
     shapes = {"w1": (5, 64), "w2": (64, 4), "w3": (4, 64), "w4": (64, 3), "axis": np.int64(-(10**6))}
     model = build("(float[N,5] x) => (float[N,3] y)", body, **shapes)
-    result, start = narrowed(model, retention=0.1), untrained(model, retention=0.1)
+    result = narrowed(model, retention=0.1)
+    start = untrained(model, retention=0.1)
     assert any("Trilu has no gradient" in remark for remark in result.report.remarks)
     assert error(result, model) < 0.98 * error(start, model)
 
-    def inner(whole):
-        whole = type(whole).FromString(whole.SerializeToString())
-        whole.graph.output[0].name, whole.graph.output[0].type.tensor_type.shape.dim[1].dim_value = "c", 4
-        return whole
+    def error_at_the_op(student):
+        return relative_error(ending_at(model, "c", 4), ending_at(student, "c", 4), {"x": FRESH})
 
-    after, before = (relative_error(inner(model), inner(x.model), {"x": FRESH}) for x in (result, start))
-    assert after < before
-    assert not any(np.array_equal(weights(result.model)[name], weights(start.model)[name]) for name in ("w3", "w4"))
+    assert error_at_the_op(result.model) < error_at_the_op(start.model)
+    for name in ("w3", "w4"):
+        assert not np.array_equal(weights(result.model)[name], weights(start.model)[name])
     assert not narrowed().report.remarks
