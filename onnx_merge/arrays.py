@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from .settings import SETTINGS
 
 Array = NDArray[Any]
-Feed = dict[str, Array]
+Feed = dict[str, Array]  # the inputs of one run of a model, by name
+
+ALWAYS_IN_MEMORY_BYTES = 1024  # an array this small is not worth a write to disk
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,26 @@ class Lazy:
 
     @classmethod
     def of(cls, array: Array) -> Lazy:
+        """Wrap an array that is already in memory."""
         return cls(array.shape, array.dtype, lambda: array)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The memory that the array takes once it is read."""
         return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, order=True)
+class _FileRegion:
+    """A range of bytes in a store's file. Regions sort by length."""
+
+    length: int
+    offset: int
 
 
 class Store:
@@ -46,52 +59,72 @@ class Store:
     """
 
     def __init__(self) -> None:
-        self._room = SETTINGS.memory // 2
+        self._free_memory = SETTINGS.memory // 2
         self._file: Any = None
-        self._end, self._reading = 0, threading.Lock()
-        self._gaps: list[tuple[int, int]] = []  # (length, offset)
+        self._file_length = 0
+        self._free_regions: list[_FileRegion] = []
+        self._read_lock = threading.Lock()
 
     def keep(self, array: Array) -> Lazy:
-        size = array.nbytes
-        if size <= max(self._room, 1024) or array.dtype.hasobject:
-            self._room -= size
-            held = Lazy.of(array if array.flags.owndata else array.copy())  # onnxruntime's outputs pin its whole arena
-            weakref.finalize(held, self._release, size)
-            return held
-        gap = min((gap for gap in self._gaps if gap[0] >= size), default=None)
-        if gap is None:
-            gap, self._end = (size, self._end), self._end + size
-        else:
-            self._gaps.remove(gap)
+        """Store an array, and return a handle that reads it back."""
+        fits_in_memory = array.nbytes <= max(self._free_memory, ALWAYS_IN_MEMORY_BYTES)
+        if fits_in_memory or array.dtype.hasobject:
+            return self._keep_in_memory(array)
+        return self._keep_on_disk(array)
+
+    def _keep_in_memory(self, array: Array) -> Lazy:
+        if not array.flags.owndata:
+            array = array.copy()  # an output of onnxruntime would keep its whole memory arena alive
+        self._free_memory -= array.nbytes
+        handle = Lazy.of(array)
+        weakref.finalize(handle, self._release_memory, array.nbytes)
+        return handle
+
+    def _release_memory(self, size: int) -> None:
+        self._free_memory += size
+
+    def _keep_on_disk(self, array: Array) -> Lazy:
+        region = self._allocate(array.nbytes)
         if self._file is None:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the store)
             weakref.finalize(self, self._file.close)
-        self._file.seek(gap[1])
+        self._file.seek(region.offset)
         self._file.write(raw(array))
-        shape, dtype = array.shape, array.dtype
-        held = Lazy(shape, dtype, lambda: self._read(gap[1], np.empty(shape, dtype)))
-        weakref.finalize(held.read, self._gaps.append, gap)
-        return held
 
-    def _release(self, size: int) -> None:
-        self._room += size
+        shape = array.shape  # `read` must not refer to the array, or that would stay in memory
+        dtype = array.dtype
 
-    def _read(self, offset: int, into: Array) -> Array:
-        with self._reading:
-            self._file.seek(offset)
-            self._file.readinto(raw(into))
-        return into
+        def read() -> Array:
+            result = np.empty(shape, dtype)
+            with self._read_lock:
+                self._file.seek(region.offset)
+                self._file.readinto(raw(result))
+            return result
+
+        weakref.finalize(read, self._free_regions.append, region)
+        return Lazy(shape, dtype, read)
+
+    def _allocate(self, size: int) -> _FileRegion:
+        """Take the smallest free region that holds `size` bytes, or else a new one at the end of the file."""
+        region = min((free for free in self._free_regions if free.length >= size), default=None)
+        if region is None:
+            region = _FileRegion(length=size, offset=self._file_length)
+            self._file_length += size
+        else:
+            self._free_regions.remove(region)
+        return region
 
 
 def raw(array: Array) -> memoryview:
-    """An array's bytes, also for types that have no buffer format, such as bfloat16."""
+    """Return an array's bytes. This also works for types that have no buffer format, such as bfloat16."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
+    """Whether a type is a float of 16 bits or more. Unlike `dtype.kind`, this recognises bfloat16."""
     return dtype.name in ("float16", "float32", "float64", "bfloat16")
 
 
 def generator(seed: int, purpose: str) -> np.random.Generator:
-    """Random numbers that do not depend on what was drawn for any other purpose."""
+    """Return a random generator whose numbers do not depend on what was drawn for any other purpose."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode())])

@@ -4,6 +4,9 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+# Unicode's categories for control and format characters, surrogates, and line and paragraph separators.
+UNPRINTABLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
 
 class OnnxMergeError(Exception):
     """The base of all failures. The message names the cause and, where there is one, the remedy."""
@@ -40,11 +43,14 @@ class GateError(TargetError):
 
 
 class CallerError(BaseException):
-    """Carries its cause, an exception of the caller's own code, past every handler to the library's entry."""
+    """Wraps an exception from the user's own code, such as a score function or a data iterator.
+
+    It is no `Exception`, so no handler in this package catches it. The library's entry point raises its cause again.
+    """
 
 
 def callers(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call the caller's own code."""
+    """Call a function that the user supplied, and wrap any exception from it in a `CallerError`."""
     try:
         return function(*arguments)
     except Exception as error:
@@ -52,7 +58,7 @@ def callers(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def translated(error: Exception) -> OnnxMergeError:
-    """What to raise for an exception that nothing has handled."""
+    """Return the library's error for an exception that nothing has handled."""
     if isinstance(error, MemoryError):
         return ModelError("out of memory; pass fewer --samples, or smaller inputs")
     if isinstance(error, OSError) and error.filename:
@@ -61,11 +67,19 @@ def translated(error: Exception) -> OnnxMergeError:
 
 
 def one_line(error: object, limit: int = 400) -> str:
-    """Another library's message, fit to be part of ours."""
+    """Return another library's message as one line. Of more than `limit` characters, the middle is left out."""
     text = " ".join(str(error).split())
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
 def printable(text: str) -> str:
-    """Control and direction characters as escapes, so that a name cannot drive a terminal or reorder a line."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in text)
+    """Escape control and direction characters, so that a name cannot drive a terminal or reorder a line."""
+    return "".join(map(_escaped, text))
+
+
+def _escaped(character: str) -> str:
+    if unicodedata.category(character) in UNPRINTABLE_CATEGORIES:
+        return ascii(character)[1:-1]  # without the quotes
+    return character

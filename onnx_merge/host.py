@@ -10,24 +10,41 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+
+@dataclass(frozen=True)
+class _HostThreads:
+    """A native library's threadpoolctl controller, and the number of threads that the host program had given it."""
+
+    library: Any
+    count: int
+
+
 _lock = threading.Lock()
-_muting: list[object] = []  # a token for each running call
-_limits: list[int] = []  # the threads of each running call
-_host_threads: dict[str, tuple[Any, int]] = {}  # by a library's path: its controller, and the threads that it had
+_muting_calls: list[object] = []  # a token for each running call
+_thread_limits: list[int] = []  # the threads that each running call asks for
+_host_threads: dict[str, _HostThreads] = {}  # by the library's path
 
 
-class _RaisedWithin(type):
+class _MatchesByCallStack(type):
+    """A metaclass that answers `issubclass` from the call stack.
+
+    A warning filter applies if the warning's category is a subclass of the filter's. Filters are global to the
+    process, so this test is the place where one can tell our threads from the host's.
+    """
+
     def __subclasscheck__(cls, category: type) -> bool:
         """Whether the current thread is running this package's code, or code that it called."""
         frames = traceback.walk_stack(sys._getframe(1))
-        return any(str(frame.f_globals.get("__name__")).startswith(f"{__package__}.") for frame, _ in frames)
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+        return any(module.startswith(f"{__package__}.") for module in modules)
 
 
-class _OwnWarning(Warning, metaclass=_RaisedWithin):
+class _OwnWarning(Warning, metaclass=_MatchesByCallStack):
     """As a filter's category, it matches any warning raised under a call, and none of the host's other threads."""
 
 
@@ -37,34 +54,35 @@ def muted_warnings() -> Iterator[None]:
     token = object()
     try:
         with _lock:
-            _muting.append(token)
+            _muting_calls.append(token)
             warnings.simplefilter("ignore", _OwnWarning)
         yield
     finally:
         with _lock, suppress(ValueError):  # the host may have reset its filters meanwhile
-            _muting.remove(token)
-            if not _muting:
+            _muting_calls.remove(token)
+            if not _muting_calls:
                 filters: Any = warnings.filters
                 filters.remove(("ignore", None, _OwnWarning, None, 0))
 
 
 @contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
-    """Give BLAS and OpenMP so many threads. Where calls share one pool, it gets the least that any asks for."""
+    """Limit BLAS and OpenMP to `threads` threads. A pool that several calls share gets the least that any asks for."""
     pools = ThreadpoolController()
     shared = [library for library in pools.lib_controllers if not _is_per_thread(library)]
-    own = pools.select(filepath=[library.filepath for library in pools.lib_controllers if library not in shared])
+    per_thread_paths = [library.filepath for library in pools.lib_controllers if _is_per_thread(library)]
+    per_thread = pools.select(filepath=per_thread_paths)
     try:
         with _lock:
-            _limits.append(threads)
+            _thread_limits.append(threads)
             for library in shared:
-                _host_threads.setdefault(library.filepath, (library, library.num_threads))
+                _host_threads.setdefault(library.filepath, _HostThreads(library, library.num_threads))
             _resize_shared_pools(pools)
-        with own.limit(limits=threads):
+        with per_thread.limit(limits=threads):
             yield
     finally:
         with _lock:
-            _limits.remove(threads)
+            _thread_limits.remove(threads)
             _resize_shared_pools(pools)
 
 
@@ -75,10 +93,11 @@ def _is_per_thread(library: Any) -> bool:
 
 
 def _resize_shared_pools(pools: ThreadpoolController) -> None:
+    """Apply the least limit of the running calls or, if none is running, restore the host's numbers of threads."""
     # threadpoolctl may reserve OpenBLAS for the thread that sets its limit, until that thread leaves a `with` block.
     # This one selects no library, so it restores nothing.
     with pools.select(filepath=[]).limit():
-        for library, count in _host_threads.values():
-            library.set_num_threads(min(_limits, default=count))
-    if not _limits:
+        for host in _host_threads.values():
+            host.library.set_num_threads(min(_thread_limits, default=host.count))
+    if not _thread_limits:
         _host_threads.clear()
