@@ -1,1 +1,1 @@
-"""Running a graph in onnxruntime: in stages, backwards, and against another."""
+"""Running a net in onnxruntime: whole, a few layers at a time, or backwards for its gradients."""

@@ -1,7 +1,5 @@
-"""Builds every onnxruntime session, for whole models and for parts of a net."""
+"""Opens every onnxruntime session, for whole models and for parts of a net."""
 
-import copy
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,24 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
-from onnx import helper, numpy_helper
 
-from ..arrays import Array, Feed
+from ..arrays import Feed
 from ..errors import ModelError, UsageError, one_line
-from ..graph.core.net import Net, Node, draws, nested, subgraphs
+from ..graph.core.net import Net, Node
+from .partial_model import FLOAT_SUFFIX, NON_NUMPY_TYPES, PartialModel, values_that_need_ranks
 
 CPU = "CPUExecutionProvider"
-FATAL_ONLY = 4
-HANDED_OVER_BYTES = 2**16  # a larger weight goes to onnxruntime as an array, which saves three copies of it
-AS_FLOAT = "/onnx_merge_float"  # ends the name under which a value crosses as float32, where numpy lacks its type
-GPU_STEPS = "; for this one, run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
-_FOREIGN = {
-    f"tensor({name.lower()})": helper.tensor_dtype_to_np_dtype(kind)
-    for name, kind in onnx.TensorProto.DataType.items()
-    if kind >= onnx.TensorProto.BFLOAT16
-}
+LOG_FATAL_ONLY = 4
+GPU_ADVICE = "; for this one, run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
 
 
 class RunError(ModelError):
@@ -34,33 +24,45 @@ class RunError(ModelError):
 
 
 @contextmanager
-def _translated(kind: type[ModelError], what: str) -> Iterator[None]:
+def _reraise_as(error_type: type[ModelError], action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's exceptions share no narrower base
-        raise kind(f"onnxruntime cannot {what}: {one_line(error)}") from error
+        raise error_type(f"onnxruntime cannot {action}: {one_line(error)}") from error
 
 
 class Session:
+    """An onnxruntime session that takes and returns values by name, also those of types that numpy lacks."""
+
     def __init__(self, session: Any) -> None:
         self._session = session
-        self._fed: list[str] = [value.name for value in session.get_inputs()]
-        self.inputs = [name.removesuffix(AS_FLOAT) for name in self._fed]
-        self.outputs: list[str] = [value.name.removesuffix(AS_FLOAT) for value in session.get_outputs()]
-        self.foreign = {value.name: _FOREIGN[value.type] for value in session.get_outputs() if value.type in _FOREIGN}
+        self._graph_inputs: list[str] = [value.name for value in session.get_inputs()]
+        self.inputs = [name.removesuffix(FLOAT_SUFFIX) for name in self._graph_inputs]
+        self.outputs: list[str] = [value.name.removesuffix(FLOAT_SUFFIX) for value in session.get_outputs()]
+        self.non_numpy_outputs = {
+            value.name: NON_NUMPY_TYPES[value.type] for value in session.get_outputs() if value.type in NON_NUMPY_TYPES
+        }
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        with _translated(RunError, "run the model"):
-            feed = {f: values[n] if f == n else values[n].astype(np.float32) for f, n in zip(self._fed, self.inputs)}
-            found = dict(zip(self.outputs, self._session.run(None, feed)))
-        return found | {name: found[name].astype(dtype) for name, dtype in self.foreign.items()}
+        """Return all outputs by name. `values` may hold more than the inputs. Raises `RunError`."""
+        with _reraise_as(RunError, "run the model"):
+            feed = {}
+            for graph_input, name in zip(self._graph_inputs, self.inputs):
+                feed[graph_input] = values[name] if graph_input == name else values[name].astype(np.float32)
+            results = dict(zip(self.outputs, self._session.run(None, feed)))
+        for name, dtype in self.non_numpy_outputs.items():
+            results[name] = results[name].astype(dtype)
+        return results
 
     def end_profiling(self) -> Path:
+        """Stop profiling, and return the JSON file that holds the profile."""
         return Path(self._session.end_profiling())
 
 
 @dataclass(frozen=True)
 class Engine:
+    """The settings with which sessions are opened."""
+
     provider: str = CPU
     threads: int = 1
     rebatched: frozenset[str] = frozenset()  # outputs of the Reshape nodes whose literal batch of 1 is read as "any"
@@ -69,35 +71,34 @@ class Engine:
 
     @classmethod
     def named(cls, provider: str | None, threads: int) -> Engine:
+        """Return the engine for `--provider`, which may be in any case and may leave out "ExecutionProvider"."""
         available = ort.get_available_providers()
         wanted = (provider or CPU).lower()
         for name in available:
             if wanted in (name.lower(), name.lower().removesuffix("executionprovider")):
                 return cls(name, threads)
-        steps = GPU_STEPS if wanted.removesuffix("executionprovider") in ("cuda", "tensorrt") else ""
-        raise UsageError(
-            f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}{steps}"
-        )
+        message = f"the provider '{provider}' is not available; this onnxruntime has {', '.join(available)}"
+        if wanted.removesuffix("executionprovider") in ("cuda", "tensorrt"):
+            message += GPU_ADVICE
+        raise UsageError(message)
 
     def open(
         self, model: bytes | Path, optimise: bool = True, weights: Feed | None = None, profile: Path | None = None
     ) -> Session:
-        """onnxruntime copies the external `weights`."""
-        options = ort.SessionOptions()
+        """Open a session for a whole model.
+
+        `weights` are the values of its external initializers, which onnxruntime copies. With `profile`, the session
+        times each node, and writes that to a file whose name starts with this path.
+        """
+        options = self._session_options(optimise)
         if weights:
             values = [ort.OrtValue.ortvalue_from_numpy(weight) for weight in weights.values()]
             options.add_external_initializers(list(weights), values)
         if profile:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        options.log_severity_level = FATAL_ONLY
-        options.intra_op_num_threads = self.threads
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = self.pooled
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would starve BLAS
-        options.add_session_config_entry("session.disable_prepacking", str(int(self.lean or not optimise)))
-        if not optimise:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        with _translated(ModelError, "load the model"):
-            providers = list(dict.fromkeys([self.provider, CPU]))
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile)
+        providers = [CPU] if self.provider == CPU else [self.provider, CPU]
+        with _reraise_as(ModelError, "load the model"):
             session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
         if self.provider not in session.get_providers():
             raise UsageError(f"the provider '{self.provider}' failed to start; {CPU} is available")
@@ -106,102 +107,50 @@ class Engine:
     def part(
         self, net: Net, nodes: Sequence[Node], given: Mapping[str, Any], outputs: Sequence[str], optimise: bool = True
     ) -> Session:
-        """A session for some nodes of a net. `given` holds an example of each value that will be fed, at any size."""
-        model = onnx.ModelProto(
-            ir_version=max(net.shell.ir_version, 4), opset_import=net.shell.opset_import, functions=net.shell.functions
-        )
-        graph = model.graph
-        graph.name = "part"
-        computed = {name for node in nodes for name in node.outputs}
-        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in computed)
-        weights: Feed = {}
-        for name in read:
-            if name in given and isinstance(given[name], np.ndarray) and given[name].dtype in _FOREIGN.values():
-                graph.input.append(helper.make_tensor_value_info(name + AS_FLOAT, onnx.TensorProto.FLOAT, None))
-                kind = helper.np_dtype_to_tensor_dtype(given[name].dtype)
-                graph.node.append(helper.make_node("Cast", [name + AS_FLOAT], [name], to=kind))
-            elif name in given:
-                graph.input.append(_declared(name, given[name]))
-            elif (value := net.held(name)) and value.nbytes > HANDED_OVER_BYTES and value.dtype.char in "efd":
-                weights[name] = np.ascontiguousarray(value.read())
-                graph.initializer.append(_external(name, weights[name]))
-            elif value:
-                graph.initializer.append(numpy_helper.from_array(net.array(name), name))
-        graph.sparse_initializer.extend(t for t in net.shell.graph.sparse_initializer if t.values.name in read)
-        for node in nodes:
-            graph.node.append(_any_batch(net, node, graph) if node.outputs[0] in self.rebatched else node.proto)
-        graph.output.extend(helper.make_empty_tensor_value_info(name) for name in outputs)
-        self._declare_ranks(graph, net, nodes, given)
-        _seed(model)
+        """Open a session that computes `outputs` with some `nodes` of a net, which are in topological order.
+
+        `given` holds an example of each value that will be fed, at any size.
+        """
+        part = PartialModel(net, nodes, given, outputs, self.rebatched)
+        ranked = values_that_need_ranks(nodes)
+        part.declare_ranks(ranked, given, self._computed_examples(net, nodes, given, ranked))
         optimise = optimise and not _misleads_optimiser(nodes)
-        session = self.open(model.SerializeToString(), optimise, weights)
-        if foreign := session.foreign:
-            for output in (output for output in graph.output if output.name in foreign):
-                graph.node.append(
-                    helper.make_node("Cast", [output.name], [output.name + AS_FLOAT], to=onnx.TensorProto.FLOAT)
-                )
-                output.name += AS_FLOAT
-            session = self.open(model.SerializeToString(), optimise, weights)
-            session.foreign = foreign
+        session = self.open(part.model.SerializeToString(), optimise, part.external_weights)
+
+        # Only an open session tells the types of the outputs. Where numpy lacks one, it takes a second session.
+        non_numpy_outputs = session.non_numpy_outputs
+        if non_numpy_outputs:
+            part.cast_outputs_to_float(non_numpy_outputs)
+            session = self.open(part.model.SerializeToString(), optimise, part.external_weights)
+            session.non_numpy_outputs = non_numpy_outputs
         return session
 
-    def _declare_ranks(self, graph: onnx.GraphProto, net: Net, nodes: Sequence[Node], given: Mapping[str, Any]) -> None:
-        """Declare the ranks of what the nodes read, where a Scan's body leaves the shapes of its outputs open.
+    def _session_options(self, optimise: bool) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = LOG_FATAL_ONLY
+        options.intra_op_num_threads = self.threads
+        options.enable_cpu_mem_arena = self.pooled
+        options.enable_mem_pattern = self.pooled
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would starve BLAS
+        options.add_session_config_entry("session.disable_prepacking", "1" if self.lean or not optimise else "0")
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return options
 
-        onnxruntime runs such a Scan only if it can infer them, and a part lacks the model's declarations. So the
-        nodes before it are run, to see.
-        """
-        read = dict.fromkeys(name for node in nodes if _needs_ranks(node) for name in node.reads)
+    def _computed_examples(
+        self, net: Net, nodes: Sequence[Node], given: Mapping[str, Any], names: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return an example of each named value that the `nodes` compute, by running them as far as that takes."""
         computed = {name for node in nodes for name in node.outputs}
-        inner = [name for name in read if name in computed]
-        if inner:
-            before = net.upstream(inner, lambda name: name not in computed)
-            values = self.part(net, before, given, inner, optimise=False).run(given)
-            graph.value_info.extend(_declared(name, value, ranked=True) for name, value in values.items())
-        for value in graph.input:
-            if value.name in read:
-                value.CopyFrom(_declared(value.name, given[value.name], ranked=True))
+        wanted = [name for name in names if name in computed]
+        if not wanted:
+            return {}
+        needed = net.upstream(wanted, lambda name: name not in computed)
+        return self.part(net, needed, given, wanted, optimise=False).run(given)
 
 
 def _misleads_optimiser(nodes: Sequence[Node]) -> bool:
-    """Where onnxruntime moves a Transpose past a Pad or Resize, it overlooks their `axes`."""
-    has_axes = any((n.op == "Pad" and n.input(3)) or (n.op == "Resize" and "axes" in n.attrs) for n in nodes)
-    return has_axes and any(node.op == "Transpose" for node in nodes)
-
-
-def _needs_ranks(node: Node) -> bool:
-    scans = (proto for proto in nested([node.proto]) if proto.op_type == "Scan")
-    outputs = (value for scan in scans for body in subgraphs(scan) for value in body.output)
-    return any(not value.type.tensor_type.HasField("shape") for value in outputs)
-
-
-def _seed(model: onnx.ModelProto) -> None:
-    """So that a net and its narrowed copy draw the same numbers."""
-    for node in filter(draws, nested(node for body in (model.graph, *model.functions) for node in body.node)):
-        if all(attribute.name != "seed" for attribute in node.attribute):
-            seed = zlib.crc32(node.output[0].encode()) >> 8
-            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
-
-
-def _declared(name: str, example: Any, ranked: bool = False) -> onnx.ValueInfoProto:
-    """The type of `example` and, for a tensor that is `ranked`, its number of axes."""
-    if isinstance(example, list):
-        kind = helper.np_dtype_to_tensor_dtype(example[0].dtype) if example else onnx.TensorProto.FLOAT
-        return helper.make_tensor_sequence_value_info(name, kind, None)
-    shape = [None] * example.ndim if ranked else None
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), shape)
-
-
-def _external(name: str, weight: Array) -> onnx.TensorProto:
-    kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
-    tensor = onnx.TensorProto(name=name, dims=weight.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL)
-    tensor.external_data.add(key="location", value="memory")
-    return tensor
-
-
-def _any_batch(net: Net, node: Node, graph: onnx.GraphProto) -> onnx.NodeProto:
-    proto = copy.deepcopy(node.proto)
-    proto.input[1] = f"{node.outputs[0]}/any_batch"
-    proto.ClearField("attribute")  # allowzero
-    graph.initializer.append(numpy_helper.from_array(np.append(0, net.array(node.inputs[1])[1:]), proto.input[1]))
-    return proto
+    """Whether onnxruntime may move a Transpose past a Pad or Resize that has `axes`, which it then overlooks."""
+    pads_with_axes = any(node.op == "Pad" and node.input(3) for node in nodes)
+    resizes_with_axes = any(node.op == "Resize" and "axes" in node.attrs for node in nodes)
+    return (pads_with_axes or resizes_with_axes) and any(node.op == "Transpose" for node in nodes)

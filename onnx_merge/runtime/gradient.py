@@ -1,32 +1,51 @@
-"""Reverse-mode differentiation: a forward pass, a loss's seeds and the backward pass as one onnxruntime graph."""
+"""Reverse-mode differentiation: the forward and the backward pass together as one onnxruntime graph.
+
+The values and constants that gradients are wanted for are called roots. The gradient of the loss at an output, from
+which the backward pass starts, is called that output's seed.
+"""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..arrays import Array, Feed, Lazy
 from ..graph.core.net import Net, Node
 from ..graph.ops import is_quantised, op_of
-from ..graph.ops.tape import NoGradient, Tape
+from ..graph.ops.tape import Gradient, NoGradient, Tape
 from ..graph.rewrites.lift import lift, single
 from ..graph.shapes.selection import selecting, selection_depths
-from .engine import HANDED_OVER_BYTES, Engine, Session
+from .engine import Engine, Session
 from .masks import real_tokens
+from .partial_model import LARGE_WEIGHT_BYTES
 
-Seed = Callable[[Tape, str], str]  # writes the loss's gradient at one output; it may read further fed values
+# Writes the nodes that compute the seed of the named output, and returns the seed's name. It may read more fed values.
+Seed = Callable[[Tape, str], str]
+
+MAX_CACHED_GRAPHS = 16  # each holds a session; the one that was used longest ago is dropped
+MAX_FIXED_SIZE = 64  # gradient rules read constants up to this many elements, such as axes and pads
+_SHAPE_OPS = ("Shape", "Size")  # their outputs do not depend on their input's values
 
 
 def fed_seed(tape: Tape, name: str) -> str:
-    """The gradient at each output is fed, as `NAME/seed`."""
+    """The default `Seed`: the caller feeds the gradient at each output, as `NAME/seed`."""
     return f"{name}/seed"
 
 
-class Backward:
-    """Gradients at the `roots`, which are values or constants of `net`. All floats are float32.
+@dataclass(frozen=True)
+class _CompiledGradients:
+    """A session that runs both passes at one set of input shapes."""
 
-    A feed may override any constant. Each set of input shapes gets a graph of its own, in which all shapes are fixed.
+    session: Session
+    gradient_names: dict[str, str]  # for each root, the value that holds its gradient
+
+
+class Backward:
+    """Computes the gradients of a loss on the `outputs` of a net, at the `roots`. All floats are float32.
+
+    `values` names values of the forward pass to return as well. A feed may override any constant. Each set of input
+    shapes gets a graph of its own, in which all shapes are fixed.
     """
 
     def __init__(
@@ -38,99 +57,208 @@ class Backward:
         seed: Seed = fed_seed,
         values: Sequence[str] = (),
     ) -> None:
-        self._net, self._engine = lift(net, [*outputs, *values]), engine
-        self._outputs, self._roots, self._seed, self._values = outputs, roots, seed, values
-        self._selected = set(selection_depths(self._net))
-        self._counted = [node.outputs[0] for node in selecting(self._net) if node.outputs[0] not in self._selected]
-        self._counter: Session | None = None
-        self._graphs: dict[object, tuple[Session, dict[str, str]]] = {}
-        self._lock, self._names = threading.Lock(), set(net.producer)
+        self._engine = engine
+        self._net = lift(net, [*outputs, *values])
+        self._original_names = set(net.producer)  # `lift` adds values that the caller does not know
+        self._outputs = outputs
+        self._roots = roots
+        self._seed = seed
+        self._values = values
+
+        # An op such as NonZero selects rows, so the size of its output depends on its input's values. A selection
+        # among floats has no fixed size at all. One among integers, such as a padding mask, is run first to see it.
+        self._float_selections = set(selection_depths(self._net))
+        selections = [node.outputs[0] for node in selecting(self._net)]
+        self._integer_selections = [name for name in selections if name not in self._float_selections]
+        self._selection_session: Session | None = None
+
+        self._graphs: dict[object, _CompiledGradients] = {}  # by shapes, the most recently used last
+        self._lock = threading.Lock()
         # Large weights are fed, so that all the graphs share them.
-        self._shared = {name: x.read() for name, x in self._net.stored.items() if x.nbytes > HANDED_OVER_BYTES}
+        self._large_weights = {
+            name: weight.read() for name, weight in self._net.stored.items() if weight.nbytes > LARGE_WEIGHT_BYTES
+        }
 
     def run(self, feed: Mapping[str, Array]) -> tuple[Feed, Feed]:
-        """The gradient at each root that the outputs depend on, and the forward pass's `values`."""
+        """Return the gradient at each root that the outputs depend on, and the forward pass's `values`."""
         feed = self._complete(feed)
         with self._lock:
-            key = self._shapes(feed)
-            session, names = self._graphs.pop(key) if key in self._graphs else self._compile(feed)
-            self._graphs[key] = session, names
-            if len(self._graphs) > 16:
-                del self._graphs[next(iter(self._graphs))]
-        found = feed | session.run(feed)
-        return {root: found[name] for root, name in names.items()}, {name: found[name] for name in self._values}
+            graph = self._graph_for(feed)
+        results = feed | graph.session.run(feed)
+        gradients = {root: results[name] for root, name in graph.gradient_names.items()}
+        values = {name: results[name] for name in self._values}
+        return gradients, values
 
     def gaps(self, feed: Mapping[str, Array]) -> dict[str, Node]:
-        """The values at which the backward pass stops short of a root, each with the node that has no gradient."""
-        return {n: node for n, node in self._record(*self._observe(self._complete(feed))) if n in self._names}
-
-    def _shapes(self, feed: Feed) -> tuple[tuple[int, ...], ...]:
-        """What fixes all shapes: those of the inputs, and of what is selected by integers such as a padding mask."""
-        shapes = [feed[value.name].shape for value in self._net.inputs]
-        if self._counted:
-            nodes = self._net.upstream(self._counted)
-            self._counter = self._counter or self._engine.part(self._net, nodes, feed, self._counted, False)
-            shapes += [value.shape for value in self._counter.run(feed).values()]
-        return tuple(shapes)
+        """Return the values at which the backward pass stops short of a root, each with the op without a gradient."""
+        stops = self._write_backward_pass(self._complete(feed)).nodes_without_gradient
+        return {name: node for name, node in stops.items() if name in self._original_names}
 
     def _complete(self, feed: Mapping[str, Array]) -> Feed:
-        return self._shared | {name: single(x) for name, x in feed.items()}
+        """Return the feed in float32, with the large weights that it does not override."""
+        return self._large_weights | {name: single(x) for name, x in feed.items()}
 
-    def _observe(self, feed: Feed) -> tuple[Tape, set[str], set[str]]:
-        """A tape for these shapes, the values that depend on a root, and those of them that are quantised."""
-        net, nodes = self._net, list(self._net.nodes.values())
-        found = feed | (self._engine.part(net, nodes, feed, list(net.producer), False).run(feed) if nodes else {})
-        values = net.stored | {name: Lazy.of(x) for name, x in found.items() if isinstance(x, np.ndarray)}
-        varying, reached, coded = set(feed), set(self._roots), set[str]()
-        for node in (node for node in nodes if node.op not in ("Shape", "Size")):
-            reads = node.reads[:1] if node.op == "CastLike" else node.reads
-            varying.update(() if varying.isdisjoint(reads) else node.outputs)
-            if not reached.isdisjoint(reads):
-                whole = {n for n in node.outputs if n in values and values[n].dtype != np.float32}
-                coded |= whole if is_quantised(node) or not coded.isdisjoint(reads) else set()
-                reached.update(n for n in node.outputs if n and (n in coded or n not in whole))
-        fixed = {name: x.read().copy() for name, x in values.items() if x.size <= 64 and name not in varying}
-        shapes = {name: tuple(x.dims) for name, x in net.sparse.items()} | {n: x.shape for n, x in values.items()}
-        return Tape(net.opset, shapes, fixed), reached, coded
+    def _graph_for(self, feed: Feed) -> _CompiledGradients:
+        """Return the graph for a feed's shapes, from the cache if it is there."""
+        key = self._shape_key(feed)
+        graph = self._graphs.pop(key, None) or self._compile(feed)
+        self._graphs[key] = graph
+        if len(self._graphs) > MAX_CACHED_GRAPHS:
+            oldest = next(iter(self._graphs))
+            del self._graphs[oldest]
+        return graph
 
-    def _record(self, tape: Tape, reached: set[str], coded: set[str]) -> Iterator[tuple[str, Node]]:
-        """Write the backward pass. Past each gap, which is yielded, it goes on only from the seeds.
+    def _shape_key(self, feed: Feed) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes that fix all others: those of the inputs, and of the selections among integers."""
+        shapes = [feed[value.name].shape for value in self._net.inputs]
+        if self._integer_selections:
+            if self._selection_session is None:
+                names = self._integer_selections
+                nodes = self._net.upstream(names)
+                self._selection_session = self._engine.part(self._net, nodes, feed, names, optimise=False)
+            shapes += [value.shape for value in self._selection_session.run(feed).values()]
+        return tuple(shapes)
 
-        No gradient passes through a value whose size follows a selection, since the tape's shapes are fixed.
-        """
-        blocked: set[str] = set()  # those of them that the pass has come to
-        tape.shares |= {
-            name: [self._seed(tape, name)] for name in self._outputs if name in reached and name not in coded
-        }
-        for node in reversed(self._net.nodes.values()):
-            if tape.shares.keys().isdisjoint(node.outputs) and blocked.isdisjoint(node.outputs):
-                continue
-            blocked.update(name for name in node.reads if name in self._selected and name in reached)
-            op = op_of(node)
-            whole = tape.shape.keys() >= {*node.reads, node.outputs[0]}  # no sequence, and no output left out
-            seeded = {at for at, name in enumerate(node.outputs) if name in tape.shares}
-            whole = whole and self._selected.isdisjoint((*node.reads, *node.outputs))
-            rule = op.gradient if whole and seeded.issubset(op.outputs or seeded) else None
-            for index, name in enumerate(node.inputs + node.captures):
-                if name not in reached or name in self._selected:
-                    continue
-                try:
-                    if not rule or name in coded or node.outputs[0] in coded:
-                        raise NoGradient
-                    if share := rule(tape, node, tape.gradient(node.outputs[0]), index):
-                        tape.shares.setdefault(name, []).append(share)
-                except NoGradient:
-                    tape.shares.setdefault(name, [tape.zeros(tape.shape.get(name, ()))])
-                    if name in tape.shape and name not in coded:
-                        yield name, node
+    def _compile(self, feed: Feed) -> _CompiledGradients:
+        tape = self._write_backward_pass(feed).tape
+        gradient_names = {root: tape.gradient(root) for root in self._roots if root in tape.shares}
+        wanted = dict.fromkeys([*gradient_names.values(), *self._values])
+        outputs = [name for name in wanted if name not in feed]
+        if not outputs:
+            outputs = [tape.zeros(())]  # a graph needs one
 
-    def _compile(self, feed: Feed) -> tuple[Session, dict[str, str]]:
-        tape, reached, coded = self._observe(feed)
-        list(self._record(tape, reached, coded))
-        names = {root: tape.gradient(root) for root in self._roots if root in tape.shares}
-        outputs = [name for name in dict.fromkeys([*names.values(), *self._values]) if name not in feed]
-        outputs = outputs or [tape.zeros(())]  # a graph needs one
+        forward_nodes = [node.proto for node in self._net.nodes.values()]
         stored = self._net.stored | {name: Lazy.of(x) for name, x in tape.constants.items()}
-        whole = Net(self._net.shell, [node.proto for node in self._net.nodes.values()] + tape.nodes, stored)
-        pooled = not self._graphs and real_tokens(feed) is None  # a pool for each of several shapes would add up
-        return replace(self._engine, pooled=pooled).part(whole, whole.upstream(outputs), feed, outputs), names
+        both_passes = Net(self._net.shell, forward_nodes + tape.nodes, stored)
+        # Padded text comes in many lengths, and a memory pool for each of several graphs would add up.
+        is_only_graph = not self._graphs and real_tokens(feed) is None
+        engine = replace(self._engine, pooled=is_only_graph)
+        session = engine.part(both_passes, both_passes.upstream(outputs), feed, outputs)
+        return _CompiledGradients(session, gradient_names)
+
+    def _write_backward_pass(self, feed: Feed) -> _BackwardWriter:
+        values = self._run_forward(feed)
+        tape = _empty_tape(self._net, values, fed=feed)
+        writer = _BackwardWriter(self._net, tape, self._float_selections)
+        writer.follow_roots(self._roots, values)
+        writer.write(self._outputs, self._seed)
+        return writer
+
+    def _run_forward(self, feed: Feed) -> dict[str, Lazy]:
+        """Return every tensor of the forward pass: constant, fed or computed."""
+        net = self._net
+        values = dict(feed)
+        if net.nodes:
+            session = self._engine.part(net, list(net.nodes.values()), feed, list(net.producer), optimise=False)
+            values |= session.run(feed)
+        return net.stored | {name: Lazy.of(x) for name, x in values.items() if isinstance(x, np.ndarray)}
+
+
+def _value_reads(node: Node) -> tuple[str, ...]:
+    """Return those inputs of a node whose values, and not just their shape or type, affect its outputs."""
+    if node.op in _SHAPE_OPS:
+        return ()
+    if node.op == "CastLike":
+        return node.reads[:1]
+    return node.reads
+
+
+def _empty_tape(net: Net, values: Mapping[str, Lazy], fed: Collection[str]) -> Tape:
+    """Return a tape that knows the shapes of the `values`, and the small ones that do not depend on what is `fed`."""
+    varying = set(fed)
+    for node in net.nodes.values():
+        if not varying.isdisjoint(_value_reads(node)):
+            varying.update(node.outputs)
+    shapes = {name: tuple(tensor.dims) for name, tensor in net.sparse.items()}
+    fixed = {}
+    for name, value in values.items():
+        shapes[name] = value.shape
+        if value.size <= MAX_FIXED_SIZE and name not in varying:
+            fixed[name] = value.read().copy()
+    return Tape(net.opset, shapes, fixed)
+
+
+class _BackwardWriter:
+    """Writes the nodes of a backward pass onto a tape.
+
+    Where a node has no gradient, its input gets a gradient of zero and is noted in `nodes_without_gradient`. Earlier
+    layers then get gradients only by other paths, or from seeds of their own. No gradient passes through the
+    `float_selections`, whose sizes vary, since the tape's shapes are fixed.
+    """
+
+    def __init__(self, net: Net, tape: Tape, float_selections: set[str]) -> None:
+        self.tape = tape
+        self.nodes_without_gradient: dict[str, Node] = {}  # by the input at which the pass stops
+        self._net = net
+        self._float_selections = float_selections
+        self._after_roots: set[str] = set()  # the roots, and the float or quantised values that depend on them
+        self._quantised: set[str] = set()  # those of them that are quantised
+
+    def follow_roots(self, roots: Collection[str], values: Mapping[str, Lazy]) -> None:
+        """Find the values that depend on a root. Integers count only if they are quantised floats."""
+        self._after_roots.update(roots)
+        for node in self._net.nodes.values():
+            reads = _value_reads(node)
+            if self._after_roots.isdisjoint(reads):
+                continue
+            is_quantised_path = is_quantised(node) or not self._quantised.isdisjoint(reads)
+            for name in filter(None, node.outputs):
+                is_integer = name in values and values[name].dtype != np.float32
+                if is_integer and is_quantised_path:
+                    self._quantised.add(name)
+                if is_quantised_path or not is_integer:
+                    self._after_roots.add(name)
+
+    def write(self, outputs: Sequence[str], seed: Seed) -> None:
+        """Seed the `outputs`, and pass their gradients back through the nodes, from the last to the first."""
+        for name in outputs:
+            if name in self._after_roots and name not in self._quantised:
+                self.tape.shares[name] = [seed(self.tape, name)]
+
+        # A selection gets no gradient, but the pass must go on through it, to find the values that it blocks.
+        selections_reached: set[str] = set()
+        for node in reversed(self._net.nodes.values()):
+            if self.tape.shares.keys().isdisjoint(node.outputs) and selections_reached.isdisjoint(node.outputs):
+                continue
+            rule = self._gradient_rule(node)
+            for index, name in enumerate(node.inputs + node.captures):
+                if name not in self._after_roots:
+                    continue
+                if name in self._float_selections:
+                    selections_reached.add(name)
+                else:
+                    self._pass_to_input(node, rule, index, name)
+
+    def _gradient_rule(self, node: Node) -> Gradient | None:
+        """Return the op's gradient rule, or None if it has none or that cannot be used on this node."""
+        op = op_of(node)
+        if not self.tape.shape.keys() >= {*node.reads, node.outputs[0]}:  # a sequence, or an output left out
+            return None
+        if not self._float_selections.isdisjoint((*node.reads, *node.outputs)):
+            return None
+        if node.outputs[0] in self._quantised:
+            return None
+        outputs_with_gradient = {index for index, name in enumerate(node.outputs) if name in self.tape.shares}
+        if op.outputs and not outputs_with_gradient.issubset(op.outputs):
+            return None
+        return op.gradient
+
+    def _pass_to_input(self, node: Node, rule: Gradient | None, index: int, name: str) -> None:
+        """Add a node's share to the gradient of its input `name`, which is at `index`."""
+        if rule is None or name in self._quantised:
+            self._stop_at(name, node)
+            return
+        try:
+            share = rule(self.tape, node, self.tape.gradient(node.outputs[0]), index)
+        except NoGradient:
+            self._stop_at(name, node)
+            return
+        if share:
+            self.tape.shares.setdefault(name, []).append(share)
+
+    def _stop_at(self, name: str, node: Node) -> None:
+        """Note that `node` passes no gradient to its input `name`."""
+        zeros = self.tape.zeros(self.tape.shape.get(name, ()))
+        self.tape.shares.setdefault(name, [zeros])
+        if name in self.tape.shape and name not in self._quantised:
+            self.nodes_without_gradient[name] = node

@@ -1,193 +1,207 @@
-"""Runs a net to learn its shapes and constants. Dataflow proves which hold at any size; a second run may refute."""
+"""Runs a net to learn about it: its shapes and constants, the feeds that are safe, and whether it can run batches."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import helper
 
-from ..arrays import Feed, Lazy, Store, is_float
+from ..arrays import Array, Feed, Lazy, Store, is_float
 from ..graph.core.inputs import Input
-from ..graph.core.net import Net, subgraphs
+from ..graph.core.net import Net, Node, subgraphs
 from ..graph.ops import is_quantised
 from ..graph.shapes.observed import Observed
 from ..graph.shapes.proof import prove
 from ..graph.units.groups import Structure
-from .axes import equal_axes, proper_subsets
+from .axes import equal_axes
 from .engine import Engine, RunError
 from .layerwise import LayerwiseRunner
+from .resizing import other_sizes, unlike_sizes
 from .samples import Batch
 
-NODES_PER_RUN = 256
-SMALL = 64
-LARGE_FEED = 2**16  # elements; above this, a check at another size may grow a feed only so many times:
-MOST_GROWTH = 5
-MOST_UNEVEN = 4  # checks with only some of the inputs resized
+__all__ = ["all_values", "batching_engine", "observe", "other_sizes", "safe_feeds", "unlike_sizes"]
+
+NODES_PER_RUN = 256  # all their outputs are in memory at once
+MAX_SMALL_SIZE = 64  # a tensor of up to so many elements may be a shape or a list of indices, so its values are noted
+BATCHING_TOLERANCE = 1e-2  # of the largest value: batching may change the rounding, but nothing more
 
 
 def all_values(engine: Engine, net: Net, feed: Feed) -> Iterator[tuple[str, np.ndarray]]:
-    """Every tensor that the net computes from `feed`, a few at a time."""
+    """Yield the name and value of each input, and of every tensor that the net computes from them.
+
+    The nodes run a few at a time, so that not all values are in memory at once.
+    """
     nodes = [node for node in net.nodes.values() if node.outputs[0] not in net.derived]
-    goals = [name for node in nodes for name in node.outputs if name]
-    stages = LayerwiseRunner(engine, net, [Batch.of(feed)], goals, optimise=False)
+    runner = LayerwiseRunner(engine, net, [Batch.of(feed)], _output_names(nodes), optimise=False)
     yield from feed.items()
     for start in range(0, len(nodes), NODES_PER_RUN):
-        names = [name for node in nodes[start : start + NODES_PER_RUN] for name in node.outputs if name]
-        (values,) = stages.fetch(names)
-        yield from ((name, values[name]) for name in names if isinstance(values[name], np.ndarray))
+        names = _output_names(nodes[start : start + NODES_PER_RUN])
+        (values,) = runner.fetch(names)
+        for name in names:
+            if isinstance(values[name], np.ndarray):
+                yield name, values[name]
+
+
+def _output_names(nodes: Iterable[Node]) -> list[str]:
+    return [name for node in nodes for name in node.outputs if name]
 
 
 def observe(engine: Engine, net: Net, inputs: list[Input], feed: Feed) -> tuple[Observed, Feed | None]:
-    """Fills in `net.derived` and `net.equal_axes`. Also returns a feed of another size that the net accepted."""
-    constant, by_value = _dependence(net)
-    seen, store, derived = Observed(), Store(), {}
+    """Run a net on `feed` to learn the shape and type of every value. Fills in `net.derived` and `net.equal_axes`.
+
+    The dataflow proves which sizes hold for every input, and a run at a second size may refute that. Returns what was
+    seen, and the feed of the second size; None if the net accepts no other.
+    """
+    seen = _record_values(engine, net, feed)
+    if net.equal_axes is None:
+        net.equal_axes = equal_axes(engine, net, feed)
+    prove(net, seen)
+    for other_feed in other_sizes(inputs, feed):
+        try:
+            second_run = _run_again(engine, net, other_feed, seen)
+        except RunError:
+            continue
+        _mark_differences(seen, second_run)
+        return seen, other_feed
+    return seen, None
+
+
+def _record_values(engine: Engine, net: Net, feed: Feed) -> Observed:
+    """Note every value of one run, and store those that are computed from constants alone in `net.derived`."""
+    dependence = _find_dependence(net)
+    seen = Observed()
 
     def record(name: str, value: Lazy) -> None:
-        seen.shape[name], seen.dtype[name] = value.shape, value.dtype
-        if value.size <= SMALL and name not in by_value:
+        seen.shape[name] = value.shape
+        seen.dtype[name] = value.dtype
+        if value.size <= MAX_SMALL_SIZE and name not in dependence.on_input_values:
             seen.small[name] = value.read().ravel()
 
     for name, weight in net.stored.items():
         record(name, weight)
     for name, tensor in net.sparse.items():
-        seen.shape[name], seen.dtype[name] = (
-            tuple(tensor.dims),
-            helper.tensor_dtype_to_np_dtype(tensor.values.data_type),
-        )
+        seen.shape[name] = tuple(tensor.dims)
+        seen.dtype[name] = helper.tensor_dtype_to_np_dtype(tensor.values.data_type)
+    store = Store()
+    derived = {}
     for name, array in all_values(engine, net, feed):
         record(name, Lazy.of(array))
-        if name in constant:
+        if name in dependence.constants:
             derived[name] = store.keep(array)
     net.derived = derived
-    if net.equal_axes is None:
-        net.equal_axes = equal_axes(engine, net, feed)
-    prove(net, seen)
-    for other in other_sizes(inputs, feed):
-        try:
-            found = {
-                name: (a.shape, a.ravel() if name in seen.small else None) for name, a in all_values(engine, net, other)
-            }
-        except RunError:
-            continue
-        for name in found.keys() & seen.shape.keys():
-            shape, values = found[name]
-            same_rank = len(shape) == seen.rank(name)
-            seen.dynamic[name] |= {a for a, size in enumerate(seen.shape[name]) if not same_rank or size != shape[a]}
-            if values is not None:
-                seen.steady[name] &= values == seen.small[name] if shape == seen.shape[name] else False
-        return seen, other
-    return seen, None
+    return seen
 
 
-def _dependence(net: Net) -> tuple[set[str], set[str]]:
-    """The node outputs that are constants, and the values that depend on more than the input's size."""
-    constant = {
-        name
-        for name, weight in net.stored.items()
-        if is_float(weight.dtype) or weight.dtype.itemsize > 1 or weight.size <= SMALL
-    } - net.defaults
-    by_value = {value.name for value in net.inputs} | net.defaults
+@dataclass(frozen=True)
+class _Dependence:
+    """What the values of a net depend on. A value that depends only on the inputs' sizes is in neither set."""
+
+    constants: set[str]  # without quantised weights, and what is computed from those
+    on_input_values: set[str]  # or on random numbers
+
+
+def _find_dependence(net: Net) -> _Dependence:
+    constants = {name for name, weight in net.stored.items() if not _is_quantised_weight(weight)} - net.defaults
+    on_input_values = {value.name for value in net.inputs} | net.defaults
     for node in net.nodes.values():
-        measures = node.op in ("Shape", "Size") and not node.domain
-        if net.is_random(node) or not (measures or by_value.isdisjoint(node.reads)):
-            by_value.update(node.outputs)
-        elif constant.issuperset(node.reads) and not is_quantised(node) and not any(subgraphs(node.proto)):
-            constant.update(node.outputs)
-    return constant, by_value
+        reads_only_sizes = node.op in ("Shape", "Size") and not node.domain
+        reads_input_values = not reads_only_sizes and not on_input_values.isdisjoint(node.reads)
+        if net.is_random(node) or reads_input_values:
+            on_input_values.update(node.outputs)
+        elif constants.issuperset(node.reads) and not is_quantised(node) and not any(subgraphs(node.proto)):
+            constants.update(node.outputs)
+    return _Dependence(constants, on_input_values)
 
 
-def _stretched(inputs: list[Input], feed: Feed, change: Callable[[int], int], batch: int) -> Feed:
-    other = dict(feed)
-    for spec in inputs:
-        for axis, size in enumerate(shape := feed[spec.name].shape):
-            if size and spec.is_free(axis):
-                wanted = size * batch if size == 1 or (axis == 0 and len(shape) > 1) else change(size)
-                other[spec.name] = other[spec.name].take(range(wanted), axis, mode="wrap")
-    return other
+def _is_quantised_weight(weight: Lazy) -> bool:
+    return not is_float(weight.dtype) and weight.dtype.itemsize <= 1 and weight.size > MAX_SMALL_SIZE
 
 
-def unlike_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
-    """The feed at other sizes of its dynamic axes, leaving out any that are costly. The model may refuse any."""
-    tried = [[x.shape for x in feed.values()]]
-    most = max(LARGE_FEED, MOST_GROWTH * sum(x.size for x in feed.values()))
-    for other in chain(_evenly_resized(inputs, feed), _unevenly_resized(inputs, feed)):
-        shapes = [x.shape for x in other.values()]
-        if sum(x.size for x in other.values()) <= most and shapes not in tried:
-            tried.append(shapes)
-            yield other
+def _run_again(engine: Engine, net: Net, feed: Feed, seen: Observed) -> Observed:
+    """Return the shapes of a run on another feed, and its values of the small tensors that were `seen` before."""
+    again = Observed()
+    for name, array in all_values(engine, net, feed):
+        again.shape[name] = array.shape
+        if name in seen.small:
+            again.small[name] = array.ravel()
+    return again
+
+
+def _mark_differences(seen: Observed, again: Observed) -> None:
+    """Mark as dynamic each axis, and as not steady each entry of a small tensor, that differs in the second run."""
+    for name in again.shape.keys() & seen.shape.keys():
+        shape = seen.shape[name]
+        other_shape = again.shape[name]
+        for axis, size in enumerate(shape):
+            if len(other_shape) != len(shape) or other_shape[axis] != size:
+                seen.dynamic[name].add(axis)
+        if name in again.small:
+            if other_shape == shape:
+                seen.steady[name] &= again.small[name] == seen.small[name]
+            else:
+                seen.steady[name] &= False
 
 
 def safe_feeds(engine: Engine, net: Net, feeds: Iterable[Feed]) -> list[Feed]:
-    """Those `feeds` on which no pool leaves an empty picture. On one, onnxruntime's blocked kernels end the process."""
-    pools = [node.outputs[0] for node in net.nodes.values() if node.op in ("MaxPool", "AveragePool")]
-    if not pools:
+    """Return those `feeds` on which no pooling op leaves an empty image.
+
+    On such a feed, onnxruntime's optimised kernels for blocked layouts would end the process.
+    """
+    pool_outputs = [node.outputs[0] for node in net.nodes.values() if node.op in ("MaxPool", "AveragePool")]
+    if not pool_outputs:
         return list(feeds)
     safe = []
     for feed in feeds:
-        with suppress(RunError):
-            (pictures,) = LayerwiseRunner(engine, net, [Batch.of(feed)], pools, optimise=False).fetch(pools)
-            if all(0 not in pictures[name].shape[2:] for name in pools):
-                safe.append(feed)
+        try:
+            (images,) = _run_unoptimised(engine, net, [feed], pool_outputs)
+        except RunError:
+            continue
+        if all(0 not in images[name].shape[2:] for name in pool_outputs):
+            safe.append(feed)
     return safe
 
 
-def _odd(size: int) -> int:
-    return (3 * size // 4 + 2) | 1
-
-
-def _evenly_resized(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
-    """At a tiny, an odd and a large size."""
-    yield _stretched(inputs, feed, lambda size: 5, 3)
-    yield _stretched(inputs, feed, _odd, 1)
-    yield _stretched(inputs, feed, lambda size: max(71, size + size // 3 | 1), 1)
-
-
-def _unevenly_resized(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
-    """With only some inputs resized, and with only the last axes, since axes of one length need not stay so."""
-    free = [spec for spec in inputs if None in spec.dims[1:]]
-    for some in islice(proper_subsets(free), MOST_UNEVEN):
-        yield _stretched(some, feed, lambda size: size + 3, 1)
-    last_only = []
-    for spec in free:
-        last = max(axis for axis in range(len(spec.dims)) if spec.is_free(axis))
-        last_only.append(replace(spec, dims=(*feed[spec.name].shape[:last], *spec.dims[last:])))
-    yield _stretched(last_only, feed, _odd, 1)
-
-
-def other_sizes(inputs: list[Input], feed: Feed) -> Iterator[Feed]:
-    """The feed stretched along its dynamic axes; all of them at first, then fewer."""
-    tried = [[x.shape for x in feed.values()]]
-    changes = [lambda n: n // 2 if n >= 32 else 2 * n, lambda n: 2 * n, lambda n: n + 1 if n else 0, lambda n: n]
-    for change, batch in ((change, batch) for change in changes for batch in (2, 1)):
-        other = _stretched(inputs, feed, change, batch)
-        if (shapes := [other[name].shape for name in feed]) not in tried:
-            tried.append(shapes)
-            yield other
-
-
 def batching_engine(engine: Engine, structure: Structure, names: list[str], feed: Feed) -> Engine | None:
-    """An engine that runs many samples at once, even where the export fixed the batch at 1; None if none can."""
-    net, seen = structure.net, structure.seen
-    literal = frozenset(
-        node.outputs[0]
-        for node in net.nodes.values()
-        if node.op == "Reshape" and net.constant(node.inputs[1]) and not net.constant(node.outputs[0])
-        and seen.rank(node.outputs[0]) and seen.entry(node.inputs[1], 0) == 1 and seen.shape[node.inputs[0]][:1] == (1,)
-    )  # fmt: skip
-    candidate = replace(engine, rebatched=literal)
-    varied = {name: np.flip(x, -1).copy() if x.dtype.kind == "f" and x.ndim > 1 else x for name, x in feed.items()}
-    stacked = {name: np.concatenate([x, varied[name]]) for name, x in feed.items()}
+    """Return an engine that runs many samples at once, even where the export fixed the batch at 1; None if none can.
+
+    The test is that two samples, made from `feed`, give the same values of `names` in one batch as they do apart.
+    """
+    net = structure.net
+    rebatched = frozenset(node.outputs[0] for node in net.nodes.values() if _fixes_batch_at_one(structure, node))
+    candidate = replace(engine, rebatched=rebatched)
+    second_feed = {name: _mirrored(x) for name, x in feed.items()}
+    stacked_feed = {name: np.concatenate([x, second_feed[name]]) for name, x in feed.items()}
     try:
-        *apart, together = LayerwiseRunner(
-            candidate, net, [Batch.of(f) for f in (feed, varied, stacked)], names, optimise=False
-        ).fetch(names)
+        *apart, together = _run_unoptimised(candidate, net, [feed, second_feed, stacked_feed], names)
     except RunError:
         return None
     for name in names:
         expected = np.concatenate([np.atleast_1d(values[name]) for values in apart]).astype(float)
-        tolerance = 1e-2 * np.abs(expected).max(initial=0)
-        if expected.shape != together[name].shape or not np.allclose(together[name], expected, 0, tolerance):
+        tolerance = BATCHING_TOLERANCE * np.abs(expected).max(initial=0)
+        if expected.shape != together[name].shape or not np.allclose(together[name], expected, rtol=0, atol=tolerance):
             return None
     return candidate
+
+
+def _fixes_batch_at_one(structure: Structure, node: Node) -> bool:
+    """Whether a node reshapes a batch of one sample to a constant shape that starts with 1."""
+    net = structure.net
+    seen = structure.seen
+    if node.op != "Reshape" or not net.constant(node.inputs[1]) or net.constant(node.outputs[0]):
+        return False
+    if seen.rank(node.outputs[0]) == 0:
+        return False
+    return seen.entry(node.inputs[1], 0) == 1 and seen.shape[node.inputs[0]][:1] == (1,)
+
+
+def _mirrored(x: Array) -> Array:
+    """Return another valid sample of an input: floats are reversed along the last axis, and all else stays."""
+    if x.dtype.kind == "f" and x.ndim > 1:
+        return np.flip(x, -1).copy()
+    return x
+
+
+def _run_unoptimised(engine: Engine, net: Net, feeds: list[Feed], names: list[str]) -> list[Feed]:
+    """Return the named values for each feed."""
+    batches = [Batch.of(feed) for feed in feeds]
+    return list(LayerwiseRunner(engine, net, batches, names, optimise=False).fetch(names))

@@ -1,4 +1,4 @@
-"""Runs a model on samples, in batches of a size that suits it."""
+"""Splits samples into batches of a size that suits a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,30 +12,57 @@ from .engine import Engine
 from .masks import real_tokens, trimmed
 from .samples import Batch, Samples
 
+# The memory to allow for an element: its four bytes, and the copies and other values that are alive beside it.
+FORWARD_BYTES_PER_ELEMENT = 32  # of the largest value
+BACKWARD_BYTES_PER_ELEMENT = 16  # of all values
+SORTING_WINDOW = 8  # batches whose samples are sorted by length together; so few keep the order nearly random
+
 
 @dataclass(frozen=True)
 class Runner:
+    """An engine, and what must be known of a model to choose its batches."""
+
     engine: Engine
     example: Feed  # the sample that the net was observed on
     stacks: bool  # whether `engine` can run several samples at once
     elements: list[int]  # the size of each computed value, for one sample
-    dynamic: Mapping[str, set[int]]
+    dynamic: Mapping[str, set[int]]  # the dynamic axes of each value
     cost: float  # of one sample's forward pass, as `Effort` counts it
 
     @property
     def backward_size(self) -> int:
         """How many samples a backward pass takes at once, since it holds all their values."""
-        return max(1, SETTINGS.memory // (16 * sum(self.elements))) if self.stacks else 1
+        if not self.stacks:
+            return 1
+        return max(1, SETTINGS.memory // (BACKWARD_BYTES_PER_ELEMENT * sum(self.elements)))
 
     def batches(self, samples: Samples, most: int = 1024, trim: bool = False) -> list[Batch]:
-        """With `trim`, samples of similar length go together, and padding that they all have is not computed."""
-        room = SETTINGS.memory / (32 * max(self.elements))
-        size = int(np.clip(max(room / 4, min(4, room)), 1, most)) if self.stacks and samples.stackable else 1
+        """Split samples into batches of at `most` so many, for forward passes.
+
+        With `trim`, samples of similar length go together, and padding that they all have is not computed.
+        """
+        size = self._forward_size(most) if self.stacks and samples.stackable else 1
         if not trim or real_tokens(self.example) is None:
             return samples.batches(size)
-        ordered = Samples([])
-        for start in range(0, len(samples), 8 * size) if size > 1 else ():
-            for alike in samples[start : start + 8 * size].alike():
-                mask = real_tokens(alike.feed())
-                ordered += alike if mask is None else alike[np.argsort(mask.sum(1), kind="stable")]
-        return (ordered or samples).batches(size, partial(trimmed, dynamic=self.dynamic))
+        if size > 1:
+            samples = _sorted_by_length(samples, window=SORTING_WINDOW * size)
+        return samples.batches(size, partial(trimmed, dynamic=self.dynamic))
+
+    def _forward_size(self, most: int) -> int:
+        """Return a quarter of the samples that fit in memory, but at least four as far as those fit."""
+        fitting = SETTINGS.memory / (FORWARD_BYTES_PER_ELEMENT * max(self.elements))
+        size = max(fitting / 4, min(4, fitting))
+        return int(np.clip(size, 1, most))
+
+
+def _sorted_by_length(samples: Samples, window: int) -> Samples:
+    """Sort each `window` consecutive samples by their number of real tokens."""
+    result = Samples([])
+    for start in range(0, len(samples), window):
+        for group in samples[start : start + window].alike():
+            mask = real_tokens(group.feed())
+            if mask is None:
+                result += group
+            else:
+                result += group[np.argsort(mask.sum(1), kind="stable")]
+    return result

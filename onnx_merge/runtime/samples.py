@@ -1,4 +1,8 @@
-"""An ordered set of calibration samples, and the batches that it is run in."""
+"""An ordered set of calibration samples, and the batches that it is run in.
+
+One sample is one whole feed, so its arrays usually have a batch axis of size 1. Stacked samples have one more axis in
+front of that, which is written `[samples, *shape]`.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -9,21 +13,12 @@ import numpy as np
 
 from ..arrays import Array, Feed
 
-
-@dataclass(frozen=True)
-class Batch:
-    size: int
-    read: Callable[[], Feed]
-    items: Sequence[tuple[Block, int]] = ()  # which samples it holds
-
-    @classmethod
-    def of(cls, feed: Feed) -> Batch:
-        return cls(1, lambda: feed)
+DIGEST_BATCH_SIZE = 64  # digests depend on it
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Samples of one shape. `read` takes row numbers, and gives arrays `[rows, *shape]`."""
+    """A source of `count` samples of one shape. `read` takes row numbers, and returns arrays `[rows, *shape]`."""
 
     count: int
     shapes: dict[str, tuple[int, ...]]  # of the feed that one sample makes
@@ -31,10 +26,29 @@ class Block:
     origin: str = ""  # the file or feed, where the source has several
 
 
+SampleKey = tuple[Block, int]  # identifies a sample: its block, and its row in that
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`size` samples that run together. `read` returns them as one feed, so they take no memory until then."""
+
+    size: int
+    read: Callable[[], Feed]
+    items: Sequence[SampleKey] = ()  # which samples it holds
+
+    @classmethod
+    def of(cls, feed: Feed) -> Batch:
+        """Wrap a feed as a batch that counts as one sample."""
+        return cls(1, lambda: feed)
+
+
 class Samples:
-    def __init__(self, items: Iterable[tuple[Block, int]]) -> None:
+    """A sequence of samples that can be sliced, indexed and concatenated without reading their values."""
+
+    def __init__(self, items: Iterable[SampleKey]) -> None:
         self.items = list(items)
-        # About the source, as `read` sets them. A part or a sum of samples starts afresh.
+        # Facts about the source, which the data reader sets. A slice or a sum of samples does not inherit them.
         self.found = len(self.items)  # how many samples it held, as far as it was read
         self.skipped: list[str] = []  # what was left out, and why
         self.used: list[str] = []  # files beside the model that it was read with, and how its labels were matched
@@ -45,57 +59,79 @@ class Samples:
 
     @classmethod
     def of(cls, blocks: Iterable[Block]) -> Samples:
+        """Return all the samples of some blocks, in order."""
         return cls((block, row) for block in blocks for row in range(block.count))
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, which: slice | Sequence[int] | Array) -> Samples:
-        return Samples(self.items[which] if isinstance(which, slice) else (self.items[at] for at in which))
+        if isinstance(which, slice):
+            return Samples(self.items[which])
+        return Samples(self.items[index] for index in which)
 
     def __add__(self, other: Samples) -> Samples:
         return Samples(self.items + other.items)
 
     @property
     def stackable(self) -> bool:
-        return all(shape[:1] == (1,) for block in {block for block, _ in self.items} for shape in block.shapes.values())
+        """Whether every input has a first axis of size 1, along which samples can be joined into a batch."""
+        blocks = {block for block, _ in self.items}
+        return all(shape[:1] == (1,) for block in blocks for shape in block.shapes.values())
 
     def alike(self) -> list[Samples]:
-        """The samples, parted by their shapes."""
-        found: dict[object, list[tuple[Block, int]]] = {}
+        """Split the samples into groups that have the same shapes."""
+        groups: dict[object, list[SampleKey]] = {}
         for item in self.items:
-            found.setdefault(tuple(item[0].shapes.items()), []).append(item)
-        return [Samples(items) for items in found.values()]
+            block, _ = item
+            groups.setdefault(tuple(block.shapes.items()), []).append(item)
+        return [Samples(items) for items in groups.values()]
 
     def stacked(self) -> Feed:
-        """Arrays `[samples, *shape]`. The samples must be alike."""
-        places: dict[Block, list[int]] = {}
-        for at, (block, _) in enumerate(self.items):
-            places.setdefault(block, []).append(at)
-        parts = [block.read(np.array([self.items[at][1] for at in found])) for block, found in places.items()]
+        """Read the samples as arrays `[samples, *shape]`. They must have the same shapes."""
+        positions: dict[Block, list[int]] = {}
+        rows: dict[Block, list[int]] = {}
+        for position, (block, row) in enumerate(self.items):
+            positions.setdefault(block, []).append(position)
+            rows.setdefault(block, []).append(row)
+        parts = [block.read(np.array(block_rows)) for block, block_rows in rows.items()]
         if len(parts) == 1:
             return parts[0]
-        order = np.argsort(np.concatenate(list(places.values())))
+        order = np.argsort(np.concatenate(list(positions.values())))
         return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
     def feed(self) -> Feed:
-        """All the samples as one feed. If there are several, they must be alike and stackable."""
-        return {name: x[0, ...] if len(self) == 1 else x[:, 0] for name, x in self.stacked().items()}
+        """Read the samples as one feed. If there are several, they must have the same shapes and be stackable."""
+        if len(self) == 1:
+            return {name: x[0, ...] for name, x in self.stacked().items()}
+        return {name: x[:, 0] for name, x in self.stacked().items()}
 
     def batches(self, size: int, prepare: Callable[[Feed], Feed] = dict) -> list[Batch]:
-        """Batches of one shape each. Shapes take turns, so that the first few batches are a fair sample."""
-        found = []
-        for alike in self.alike():
-            found += [
-                ((start + size / 2) / len(alike), alike[start : start + size]) for start in range(0, len(alike), size)
-            ]
-        found.sort(key=lambda pair: min(pair[0], 1))
-        return [Batch(len(part), partial(lambda part: prepare(part.feed()), part), part.items) for _, part in found]
+        """Split the samples into batches of up to `size`, each of one shape. `prepare` edits each feed as it is read.
+
+        Shapes take turns, so that the first few batches are a fair sample.
+        """
+        batches = []
+        turns = []  # for each batch, the share of its shape's samples that lies before its middle
+        for group in self.alike():
+            for start in range(0, len(group), size):
+                part = group[start : start + size]
+                batches.append(Batch(len(part), partial(_prepared_feed, part, prepare), part.items))
+                turns.append(min((start + size / 2) / len(group), 1))
+        return [batches[index] for index in np.argsort(turns, kind="stable")]
 
     @cached_property
     def digest(self) -> str:
+        """A SHA-256 hash of the samples' values, in hexadecimal."""
         digest = hashlib.sha256()
-        for batch in self.batches(1 + 63 * self.stackable):
+        for batch in self.batches(DIGEST_BATCH_SIZE if self.stackable else 1):
             for x in batch.read().values():
-                digest.update(str(x.tolist()).encode() if x.dtype.hasobject else np.ascontiguousarray(x).data)
+                if x.dtype.hasobject:
+                    digest.update(str(x.tolist()).encode())
+                else:
+                    digest.update(np.ascontiguousarray(x).data)
         return digest.hexdigest()
+
+
+def _prepared_feed(samples: Samples, prepare: Callable[[Feed], Feed]) -> Feed:
+    return prepare(samples.feed())
