@@ -5,27 +5,38 @@ from pathlib import Path
 
 from ..errors import ModelError
 
-MOST_NAMED = 12
+MAX_NAMES_IN_MESSAGE = 12
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """A file as it is. Of a folder, its only ONNX file or else its `model.onnx`; they may lie in `onnx/`.
+    """Return the path of the model that `source` stands for.
 
-    Links are not followed to their targets, since a Hugging Face snapshot's external data lies beside the link.
+    A file stands for itself. A folder stands for its `model.onnx`, or else its only ONNX file; either may lie in
+    `onnx/`. Links are not resolved, since a Hugging Face snapshot's external data lies beside the link.
     """
-    if not os.path.isdir(folder := Path(source)):
-        return folder
+    path = Path(source)
+    if not os.path.isdir(path):
+        return path
+    files = _onnx_files(path)
+    candidates = [file for file in files if file.name == "model.onnx"] or files
+    if len(candidates) == 1:
+        return candidates[0]
+    if not candidates:
+        raise ModelError(f"the folder '{path}' holds no .onnx file, and no onnx/ folder with one")
+    names = [f"'{file.relative_to(path)}'" for file in candidates[:MAX_NAMES_IN_MESSAGE]]
+    if len(candidates) > MAX_NAMES_IN_MESSAGE:
+        names.append("...")
+    raise ModelError(f"the folder '{path}' holds several models; pass the path of one: {', '.join(names)}")
+
+
+def _onnx_files(folder: Path) -> list[Path]:
+    """List the ONNX files in a folder and in its subfolder `onnx`, without hidden ones."""
     try:
-        places = [place for place in (folder, folder / "onnx") if place.is_dir()]
-        files = [x for place in places for x in sorted(place.iterdir()) if not x.name.startswith(".")]
-        files = [file for file in files if file.suffix.lower() == ".onnx" and not file.is_dir()]
+        entries = []
+        for directory in (folder, folder / "onnx"):
+            if directory.is_dir():
+                entries += sorted(directory.iterdir())
+        visible = [entry for entry in entries if not entry.name.startswith(".")]
+        return [entry for entry in visible if entry.suffix.lower() == ".onnx" and not entry.is_dir()]
     except OSError as error:
         raise ModelError(f"cannot read '{folder}': {error.strerror}") from error
-    if len(found := [file for file in files if file.name == "model.onnx"] or files) == 1:
-        return found[0]
-    if not found:
-        raise ModelError(f"the folder '{folder}' holds no .onnx file, and no onnx/ folder with one")
-    names = ", ".join(f"'{file.relative_to(folder)}'" for file in found[:MOST_NAMED]) + ", ..." * (
-        len(found) > MOST_NAMED
-    )
-    raise ModelError(f"the folder '{folder}' holds several models; pass the path of one: {names}")

@@ -1,6 +1,5 @@
 """Writes files so that any failure leaves the old ones whole, and nothing else behind."""
 
-import itertools
 import os
 import shutil
 import tempfile
@@ -13,12 +12,67 @@ from onnx import external_data_helper
 from ..errors import OutputError, UsageError
 from ..graph.core.export import Parts
 
-ALIGNMENT = 2**16  # lets onnxruntime map each tensor on every platform
-SMALLEST_EXTERNAL = 2**12
+MIN_EXTERNAL_BYTES = 2**12  # a smaller tensor stays in the model's file
+MAPPING_ALIGNMENT = 2**16  # lets onnxruntime map a tensor into memory on every platform
+MAPPED_ABOVE_BYTES = 16 * MAPPING_ALIGNMENT  # for a smaller tensor, that alignment would waste too much of the file
+DEFAULT_ALIGNMENT = 64
+
+
+def check_apart(path: Path, data_files: Collection[Path]) -> None:
+    """Raise `UsageError` if `path` is one of the `data_files`, under any name."""
+    if os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in data_files):
+        raise UsageError(f"cannot write '{path}': it is the calibration data; give the output a file of its own")
+
+
+def check_writable(path: Path) -> None:
+    """Raise `OutputError` if `path` cannot be written. An existing file is not touched."""
+    with _scratch_folder(path) as scratch:
+        (scratch / path.name).touch()
 
 
 @contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. If the block succeeds, that file replaces `path`.
+
+    Any other files written beside the temporary one, such as external data, move beside `path`.
+    """
+    with _scratch_folder(path) as scratch:
+        new_folder = scratch / "new"
+        new_folder.mkdir()
+        new_file = new_folder / path.name
+        yield new_file
+        for file in new_folder.iterdir():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        if path.exists():
+            shutil.copymode(path, new_file)
+        _move_into_place(new_file, path, backup_folder=scratch)
+
+
+def _move_into_place(new_file: Path, path: Path, backup_folder: Path) -> None:
+    """Move the sidecar files of `new_file`, and then the file itself. If that is interrupted, undo the first part."""
+    sidecars = [file for file in new_file.parent.iterdir() if file != new_file]
+    backups = [backup_folder / f"{file.name}.old" for file in sidecars]
+    try:
+        for sidecar, backup in zip(sidecars, backups):
+            target = path.with_name(sidecar.name)
+            if os.path.lexists(target):
+                os.replace(target, backup)
+            os.replace(sidecar, target)
+        os.replace(new_file, path)
+    finally:
+        if new_file.exists():  # the last move did not happen
+            for sidecar, backup in zip(sidecars, backups):
+                target = path.with_name(sidecar.name)
+                if os.path.lexists(backup):
+                    os.replace(backup, target)
+                elif not sidecar.exists():
+                    target.unlink()
+
+
+@contextmanager
+def _scratch_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `path`, from which a rename is atomic. An `OSError` becomes an `OutputError`."""
     try:
         if path.is_dir():
             raise OutputError(f"cannot write '{path}': it is a folder")
@@ -30,59 +84,28 @@ def _scratch(path: Path) -> Iterator[Path]:
         raise OutputError(f"cannot write '{path}': {error.strerror}") from error
 
 
-def check_apart(path: Path, data_files: Collection[Path]) -> None:
-    """`path` may be none of the files, under any name."""
-    if os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in data_files):
-        raise UsageError(f"cannot write '{path}': it is the calibration data; give the output a file of its own")
-
-
-def check_writable(path: Path) -> None:
-    with _scratch(path) as folder:
-        (folder / path.name).touch()
-
-
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a temporary twin of `path`. At the end it takes the place of `path`, as do any files beside it."""
-    with _scratch(path) as folder:
-        (new := folder / "new").mkdir()
-        yield new / path.name
-        for file in new.iterdir():
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        if path.exists():
-            shutil.copymode(path, new / path.name)
-        companions = [file.name for file in new.iterdir() if file.name != path.name]
-        try:
-            for name in companions:
-                if os.path.lexists(path.with_name(name)):
-                    os.replace(path.with_name(name), folder / f"{name}.old")
-                os.replace(new / name, path.with_name(name))
-            os.replace(new / path.name, path)
-        finally:
-            if (new / path.name).exists():  # stopped half way: put the old companions back
-                for name in companions:
-                    if os.path.lexists(folder / f"{name}.old"):
-                        os.replace(folder / f"{name}.old", path.with_name(name))
-                    elif not (new / name).exists():
-                        path.with_name(name).unlink()
-
-
 def data_file_name(path: Path, protected: Collection[Path]) -> str:
-    """`OUT.data`, or a numbered name where that is one of the protected files."""
-    names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
-    return next(name for name in names if path.with_name(name).resolve() not in protected)
+    """Name the external data file of a model: `OUT.data`, or `OUT.1.data` and so on where that is `protected`."""
+    name = f"{path.name}.data"
+    number = 0
+    while path.with_name(name).resolve() in protected:
+        number += 1
+        name = f"{path.name}.{number}.data"
+    return name
 
 
 def write_external(parts: Parts, path: Path, data_name: str) -> None:
-    """Write the weights one at a time into a file beside `path`."""
+    """Write a model to `path`, and its weights, one at a time, to the file `data_name` beside it."""
     model = parts.bare()
-    with path.with_name(data_name).open("wb") as data:
+    with path.with_name(data_name).open("wb") as data_file:
         for tensor in parts.tensors():
-            if len(raw := tensor.raw_data) >= SMALLEST_EXTERNAL:
-                data.write(bytes(-data.tell() % ALIGNMENT if len(raw) > 16 * ALIGNMENT else -data.tell() % 64))
-                external_data_helper.set_external_data(tensor, data_name, data.tell(), len(raw))
-                data.write(raw)
+            content = tensor.raw_data
+            if len(content) >= MIN_EXTERNAL_BYTES:
+                alignment = MAPPING_ALIGNMENT if len(content) > MAPPED_ABOVE_BYTES else DEFAULT_ALIGNMENT
+                padding = -data_file.tell() % alignment
+                data_file.write(bytes(padding))
+                external_data_helper.set_external_data(tensor, data_name, data_file.tell(), len(content))
+                data_file.write(content)
                 tensor.ClearField("raw_data")
             model.graph.initializer.append(tensor)
     path.write_bytes(model.SerializeToString(deterministic=True))
