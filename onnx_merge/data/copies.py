@@ -1,4 +1,7 @@
-"""Finds the samples that are copies of each other, exactly or but for rounding and faint noise."""
+"""Finds the samples that are copies of each other, exactly or but for rounding and faint noise.
+
+A copy of a fitted sample among the held-out ones would make the result look better than it is.
+"""
 
 import zlib
 from math import prod
@@ -11,69 +14,84 @@ from ..methods.solve import finite
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 
-DIMENSIONS = 12  # of a fingerprint: enough to keep distances roughly, and few enough for a k-d tree
+FINGERPRINT_SIZE = 12  # enough dimensions to keep distances roughly, and few enough for a k-d tree
+BYTES_PER_VALUE = 64  # the memory to allow for one value of a sample: several float64 copies of it
+ONE_SIGMA_QUANTILES = [0.16, 0.84]  # of a normal distribution; they give a deviation that ignores outliers
 
 
 def without_copies(samples: Samples) -> tuple[Samples, Samples]:
-    """The first of each set of copies. Those that are far more frequent than the rest are returned apart."""
+    """Keep the first of each set of copies. Returns the ordinary samples, and those with far more copies than usual."""
     firsts, counts = np.unique(originals(samples), return_counts=True)
-    frequent = counts > SETTINGS.frequent_copies * np.median(counts)
-    return samples[firsts[~frequent]], samples[firsts[frequent]]
+    is_frequent = counts > SETTINGS.frequent_copies * np.median(counts)
+    return samples[firsts[~is_frequent]], samples[firsts[is_frequent]]
 
 
 def originals(samples: Samples) -> Array:
-    """For each sample, the position of the first one that it is a copy of; its own if there is none."""
-    found = np.arange(len(samples))
-    position = {item: at for at, item in enumerate(samples.items)}
-    for alike in samples.alike():
-        positions = np.array([position[item] for item in alike.items])
-        found[positions] = positions[_leaders(_fingerprints(alike))]
-    return found
+    """Return, for each sample, the position of the first one that it is a copy of; its own if there is none."""
+    result = np.arange(len(samples))
+    position_of = {item: position for position, item in enumerate(samples.items)}
+    for group in samples.alike():
+        positions = np.array([position_of[item] for item in group.items])
+        result[positions] = positions[_first_near_duplicates(_fingerprints(group))]
+    return result
 
 
 def _fingerprints(samples: Samples) -> Array:
-    """`[samples, up to DIMENSIONS]`: a random projection of the standardised inputs. The samples have one shape."""
-    width = sum(map(prod, samples.items[0][0].shapes.values()))
-    step = max(2, SETTINGS.memory // (64 * max(width, 1)))
-    first = _numbers(samples[:step].stacked())
-    centre, spread = first.mean(0), first.std(0)
-    spread = np.where(spread > 0, spread, spread.max(initial=0) or 1)
-    factors = np.random.default_rng(0).standard_normal(width) / spread
-    found = []
-    for start in range(0, len(samples), step):
-        terms = (_numbers(samples[start : start + step].stacked()) - centre) * factors
-        found.append(np.stack([terms[:, at::DIMENSIONS].sum(1) for at in range(min(DIMENSIONS, width))], 1))
-    return finite(np.concatenate(found))
+    """Return a random projection `[samples, up to FINGERPRINT_SIZE]` of standardised samples of one shape."""
+    block, _ = samples.items[0]
+    width = sum(prod(shape) for shape in block.shapes.values())
+    chunk_size = max(2, SETTINGS.memory // (BYTES_PER_VALUE * max(width, 1)))
+
+    first_chunk = _as_matrix(samples[:chunk_size].stacked())
+    mean = first_chunk.mean(0)
+    deviation = first_chunk.std(0)
+    deviation = np.where(deviation > 0, deviation, deviation.max(initial=0) or 1)
+    factors = np.random.default_rng(0).standard_normal(width) / deviation
+
+    chunks = []
+    for start in range(0, len(samples), chunk_size):
+        terms = (_as_matrix(samples[start : start + chunk_size].stacked()) - mean) * factors
+        # Each value goes into one dimension only, which is as good as a dense projection and far cheaper.
+        sums = [terms[:, dimension::FINGERPRINT_SIZE].sum(1) for dimension in range(min(FINGERPRINT_SIZE, width))]
+        chunks.append(np.stack(sums, 1))
+    return finite(np.concatenate(chunks))
 
 
-def _numbers(stacked: Feed) -> Array:
-    """`[samples, values]`. A string is given a number that says only whether it equals another."""
-    as_number = np.vectorize(lambda text: zlib.crc32(str(text).encode()), [float])
-    columns = [as_number(x) if x.dtype.kind in "OUS" else x for x in stacked.values()]
-    return np.concatenate([x.reshape(len(x), -1) for x in columns], 1, dtype=float)
+def _as_matrix(stacked: Feed) -> Array:
+    """Return all inputs side by side as floats `[samples, values]`. A string is replaced by its hash."""
+    hash_strings = np.vectorize(lambda text: zlib.crc32(str(text).encode()), [float])
+    inputs = [hash_strings(x) if x.dtype.kind in "OUS" else x for x in stacked.values()]
+    return np.concatenate([x.reshape(len(x), -1) for x in inputs], 1, dtype=float)
 
 
-def _leaders(points: Array) -> Array:
-    """For each point, the first one that lies far closer to it than so many independent points would."""
-    distinct, firsts, inverse = np.unique(points, axis=0, return_index=True, return_inverse=True)
-    spread = np.ptp(np.quantile(distinct, [0.16, 0.84], 0), 0) / 2  # the deviation, without the outliers
-    distinct = distinct / np.where(spread > 0, spread, 1)
-    dimensions = max(1, int(np.count_nonzero(spread)))
+def _first_near_duplicates(points: Array) -> Array:
+    """Return, for each of the `points`, the index of the first that lies far closer to it than chance would explain."""
+    distinct, first_indices, inverse = np.unique(points, axis=0, return_index=True, return_inverse=True)
+    deviation = np.ptp(np.quantile(distinct, ONE_SIGMA_QUANTILES, 0), 0) / 2
+    distinct = distinct / np.where(deviation > 0, deviation, 1)
+    # The nearest of n independent points in d dimensions is about √d · n^(-1/d) away.
+    dimensions = max(1, int(np.count_nonzero(deviation)))
     radius = SETTINGS.copy_distance * dimensions**0.5 * len(distinct) ** (-1 / dimensions)
+
     tree = KDTree(distinct)
-    crowded = np.flatnonzero(np.isfinite(tree.query(distinct, [2], distance_upper_bound=radius)[0]))
-    leaders, settled = firsts.copy(), np.zeros(len(distinct), bool)
-    for at in crowded[np.argsort(firsts[crowded])]:
-        if not settled[at]:
-            near = _huddle(tree, distinct[at], radius)
-            leaders[near[~settled[near]]] = firsts[at]
-            settled[near] = True
-    return leaders[inverse.ravel()]
+    neighbour_distances, _ = tree.query(distinct, [2], distance_upper_bound=radius)  # the nearest is the point itself
+    candidates = np.flatnonzero(np.isfinite(neighbour_distances))
+    result = first_indices.copy()
+    assigned = np.zeros(len(distinct), bool)
+    for candidate in candidates[np.argsort(first_indices[candidates])]:
+        if not assigned[candidate]:
+            members = _isolated_cluster(tree, distinct[candidate], radius)
+            result[members[~assigned[members]]] = first_indices[candidate]
+            assigned[members] = True
+    return result[inverse.ravel()]
 
 
-def _huddle(tree: KDTree, point: Array, radius: float) -> Array:
-    """The points within `radius` of one, up to a wide gap. Without such a gap they are merely close neighbours."""
+def _isolated_cluster(tree: KDTree, point: Array, radius: float) -> Array:
+    """Return the indices of the points within `radius` of `point`, up to the last wide jump in their distances.
+
+    Points that no such jump parts from the rest are merely close neighbours in a dense region.
+    """
     count = tree.query_ball_point(point, radius, return_length=True)
     distances, nearest = tree.query(point, count + 1)
-    before_gap = np.flatnonzero(distances[:-1] <= SETTINGS.copy_distance * distances[1:])
-    return nearest[: before_gap[-1] + 1]
+    before_jump = np.flatnonzero(distances[:-1] <= SETTINGS.copy_distance * distances[1:])
+    return nearest[: before_jump[-1] + 1]

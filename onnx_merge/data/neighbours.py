@@ -3,40 +3,58 @@
 import numpy as np
 
 from ..arrays import Feed, Store
-from ..runtime.samples import Samples
+from ..runtime.samples import Block, Samples
 from ..settings import SETTINGS
 from .synthetic.shapes import image_axis
-from .variations import is_flag, stored, vary
+from .variations import is_flag, per_sample, stored, vary
+
+CHUNKS_IN_MEMORY = 64  # a chunk takes this fraction of the memory cap, since varying it makes many copies
 
 
 def neighbours(anchors: Samples, others: Samples, rng: np.random.Generator) -> Samples:
-    """One variation of each of the `anchors`, in their order. Each of their shapes must occur among the `others`."""
-    pools = {_shapes(pool): pool for pool in others.alike()}
-    positions: dict[object, list[int]] = {}
-    for at in range(len(anchors)):
-        positions.setdefault(_shapes(anchors[[at]]), []).append(at)
-    made, store = Samples([]), Store()
-    for shapes, own in positions.items():
+    """Return one variation of each of the `anchors`, in their order.
+
+    The `others` supply what is blended in, so each shape of the anchors must occur among them.
+    """
+    pools = {}
+    for pool in others.alike():
+        block, _ = pool.items[0]
+        pools[_shape_key(block)] = pool
+    positions_by_shape: dict[object, list[int]] = {}
+    for position, (block, _) in enumerate(anchors.items):
+        positions_by_shape.setdefault(_shape_key(block), []).append(position)
+
+    store = Store()
+    blocks = []
+    for shapes, positions in positions_by_shape.items():
         pool = pools[shapes]
-        size = sum(x.nbytes for x in pool[:1].stacked().values())
-        step = max(1, SETTINGS.memory // 64 // max(size, 1))
-        for start in range(0, len(own), step):
-            made += Samples.of([stored(_varied(anchors[own[start : start + step]], pool, rng), store)])
-    return made[np.argsort(np.concatenate(list(positions.values())))]
+        sample_bytes = sum(x.nbytes for x in pool[:1].stacked().values())
+        chunk_size = max(1, SETTINGS.memory // CHUNKS_IN_MEMORY // max(sample_bytes, 1))
+        for start in range(0, len(positions), chunk_size):
+            chunk = anchors[positions[start : start + chunk_size]]
+            blocks.append(stored(_varied(chunk, pool, rng), store))
+    order = np.argsort(np.concatenate(list(positions_by_shape.values())))
+    return Samples.of(blocks)[order]
 
 
-def _shapes(samples: Samples) -> object:
-    return tuple(samples.items[0][0].shapes.items())
+def _shape_key(block: Block) -> object:
+    return tuple(block.shapes.items())
 
 
 def _varied(anchors: Samples, pool: Samples, rng: np.random.Generator) -> Feed:
-    """Blends only ever lead towards other samples, so numbers also move by the difference of two of those."""
+    """Return variations `[samples, *shape]` of the `anchors`.
+
+    A blend only ever leads towards another sample. So floats that are not images also move by a random part of the
+    difference between two samples from the `pool`.
+    """
     count = len(anchors)
-    partner, first, second = (pool[rng.integers(len(pool), size=count)].stacked() for _ in range(3))
-    feed = vary(anchors.stacked(), partner, rng)
-    reach = rng.uniform(0, SETTINGS.jitter, count).astype(np.float32)
+    partners = pool[rng.integers(len(pool), size=count)].stacked()
+    minuends = pool[rng.integers(len(pool), size=count)].stacked()
+    subtrahends = pool[rng.integers(len(pool), size=count)].stacked()
+    feed = vary(anchors.stacked(), partners, rng)
+    step_sizes = rng.uniform(0, SETTINGS.jitter, count).astype(np.float32)
     for name, x in feed.items():
         if x.dtype.kind == "f" and not is_flag(name, x) and image_axis(x.shape[1:]) is None:
-            step = first[name].astype(np.float32) - second[name]
-            feed[name] = (x + reach.reshape(-1, *[1] * (x.ndim - 1)) * step).astype(x.dtype)
+            difference = minuends[name].astype(np.float32) - subtrahends[name]
+            feed[name] = (x + per_sample(step_sizes, x) * difference).astype(x.dtype)
     return feed

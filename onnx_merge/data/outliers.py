@@ -1,4 +1,7 @@
-"""Finds the samples that hold a missing-value code or a corrupt cell, of which one can steer a whole fit."""
+"""Finds the samples that hold a missing-value code, such as -9999, or a corrupt cell. One can steer a whole fit.
+
+Such a value lies past a jump: sorted by size, it is many times the value before it.
+"""
 
 from math import prod
 
@@ -8,57 +11,103 @@ from ..arrays import Array
 from ..runtime.samples import Samples
 
 SMALLEST_CODE = 99  # smaller values are flags, pixels or signals, however quiet their neighbours
-GAP = 20  # the largest draw of a light tail is never this many times the second largest
-EVIDENCE = 30_000  # few values can hide a heavy tail: the gap times their count must reach this
-ENOUGH = 10  # fewer values say nothing of where a column ends
-MOST_CODES = 3  # more distinct values past a gap are a population of their own
-ABSURD = 1e6  # past such a gap, float32 keeps hardly a digit of the other values
-MOST_COLUMNS = 2048  # a larger sample is a picture or a signal, with one scale throughout
-CHUNK = 2**22  # values read at a time
+MIN_JUMP = 20  # the largest draw of a light tail is never this many times the second largest
+MIN_EVIDENCE = 30_000  # few values can hide a heavy tail: the jump times their count must reach this
+MIN_VALUES = 10  # fewer values say nothing of where a column ends
+MAX_CODES = 3  # more distinct values past a jump are a population of their own
+ABSURD = 1e6  # past such a jump, float32 keeps hardly a digit of the other values
+MAX_COLUMNS = 2048  # a larger sample is an image or a signal, with one scale throughout
+CHUNK_VALUES = 2**22  # read at a time
 
 
 def find(samples: Samples, name: str) -> dict[int, str]:
-    """Why each outlier is one, by its place among the samples. `name` is a float input."""
+    """Find the outliers of the float input `name`.
+
+    Returns the position of each such sample, with its odd value in words, such as "-9999 in column 3".
+    """
     shapes = {block.shapes[name] for block, _ in samples.items}
-    if (size := max(map(prod, shapes))) == 0:
+    size = max(map(prod, shapes))
+    if size == 0:
         return {}
-    tabular = len(shapes) == 1 and size <= MOST_COLUMNS
-    step = max(CHUNK // size, 1) if len(samples.alike()) == 1 else 1
-    parts = (samples[at : at + step] for at in range(0, len(samples), step))
-    rows = (part.stacked()[name].reshape(len(part), -1) for part in parts)
-    table = np.concatenate([x if tabular else np.c_[x.min(1, initial=0), x.max(1, initial=0)] for x in rows])
-    sizes = np.abs(table)
-    large = sizes >= SMALLEST_CODE
-    far = np.zeros_like(large)
-    for column in np.flatnonzero(large.any(0) & tabular):
-        values = table[:, column].astype(float)
-        far[:, column] = _past_gap(np.abs(values - np.median(values)), values < 0)
+    is_tabular = len(shapes) == 1 and size <= MAX_COLUMNS
+    table = _read_table(samples, name, size, is_tabular)
+    magnitudes = np.abs(table)
+    is_large = magnitudes >= SMALLEST_CODE
+
+    is_outlier = np.zeros_like(is_large)
+    if is_tabular:
+        for column in np.flatnonzero(is_large.any(0)):
+            values = table[:, column].astype(float)
+            is_outlier[:, column] = _past_jump(np.abs(values - np.median(values)), values < 0)
     # A constant column has no scale of its own, so each sample's peak is also set against the others'.
-    odd = np.flatnonzero(_past_gap(sizes.max(1).astype(float), table.min(1) < 0))
-    for row in odd:
-        own = np.abs(samples[row : row + 1].stacked()[name], dtype=float)  # a loud clip has many values near its peak
-        far[row, sizes[row].argmax()] |= own.max() > ABSURD or len(set(own[own > own.max() / GAP])) <= MOST_CODES
-    far &= large
-    if not (rest := ~far.any(1)).all() and rest.any():
-        reach = sizes[rest].max(0).astype(float)
-        far &= sizes > 2 * np.median(reach)  # a border pixel is rarely lit, but no brighter than the others
-        far &= ~(tabular & (reach == 0) & (table > 0) & (table < np.float32(ABSURD)))  # a flag, or a rare amount
-    return {
-        int(row): f"{table[row, column]:g}{f' in column {column + 1}' * tabular}"
-        for row, column in enumerate(far.argmax(1))
-        if far[row, column]
-    }
+    has_odd_peak = _past_jump(magnitudes.max(1).astype(float), table.min(1) < 0)
+    for row in np.flatnonzero(has_odd_peak):
+        if _peak_stands_alone(samples[row : row + 1].stacked()[name]):
+            is_outlier[row, magnitudes[row].argmax()] = True
+    is_outlier &= is_large
+    _clear_plausible_values(is_outlier, table, is_tabular)
+
+    descriptions = {}
+    for row in np.flatnonzero(is_outlier.any(1)):
+        column = is_outlier[row].argmax()
+        value = f"{table[row, column]:g}"
+        descriptions[int(row)] = f"{value} in column {column + 1}" if is_tabular else value
+    return descriptions
 
 
-def _past_gap(distances: Array, negative: Array) -> Array:
-    """Which distances lie past a gap that the smaller half of them cannot explain."""
+def _read_table(samples: Samples, name: str, size: int, is_tabular: bool) -> Array:
+    """Return `[samples, columns]`: all values of tabular samples, and of others only the least and the greatest.
+
+    `size` is the number of values in the largest sample.
+    """
+    chunk_size = max(CHUNK_VALUES // size, 1) if len(samples.alike()) == 1 else 1
+    chunks = []
+    for start in range(0, len(samples), chunk_size):
+        chunk = samples[start : start + chunk_size]
+        rows = chunk.stacked()[name].reshape(len(chunk), -1)
+        if not is_tabular:
+            rows = np.column_stack([rows.min(1, initial=0), rows.max(1, initial=0)])
+        chunks.append(rows)
+    return np.concatenate(chunks)
+
+
+def _peak_stands_alone(sample: Array) -> bool:
+    """Whether a sample's largest value looks like a code. A loud clip, in contrast, has many values near its peak."""
+    magnitudes = np.abs(sample, dtype=float)
+    peak = magnitudes.max()
+    return bool(peak > ABSURD) or len(set(magnitudes[magnitudes > peak / MIN_JUMP])) <= MAX_CODES
+
+
+def _clear_plausible_values(is_outlier: Array, table: Array, is_tabular: bool) -> None:
+    """Unmark, in place, the values that are odd for their column but plausible beside the samples without outliers."""
+    is_clean = ~is_outlier.any(1)
+    if is_clean.all() or not is_clean.any():
+        return
+    magnitudes = np.abs(table)
+    column_peaks = magnitudes[is_clean].max(0).astype(float)
+    is_outlier &= magnitudes > 2 * np.median(column_peaks)  # a border pixel is rarely lit, but no brighter than others
+    if is_tabular:
+        is_flag_or_rare_amount = (column_peaks == 0) & (table > 0) & (table < np.float32(ABSURD))
+        is_outlier &= ~is_flag_or_rare_amount
+
+
+def _past_jump(distances: Array, is_negative: Array) -> Array:
+    """Return a mask of the `distances` that lie past a jump which the smaller ones cannot explain.
+
+    At most half of the nonzero distances can lie past it. `is_negative` tells the sign of the value behind each.
+    """
     ordered = np.sort(distances[distances > 0])
-    for at in np.flatnonzero(ordered[1:] > GAP * ordered[:-1]):
-        end, gap = ordered[at], ordered[at + 1] / ordered[at]
-        # A heavy tail leaves wide gaps of its own, but none that leads to the only negative values.
-        widest = max((end / ordered[at // 2]) ** 2, EVIDENCE / (at + 1))
-        unexplained = gap > widest or np.array_equal(distances > end, negative)
-        coded = at >= ENOUGH and unexplained and len(set(ordered[at + 1 :])) <= MOST_CODES
-        if 2 * (at + 1) >= len(ordered) and (coded or gap > ABSURD):
-            return distances > end
+    for last in np.flatnonzero(ordered[1:] > MIN_JUMP * ordered[:-1]):  # the index of the last one before a jump
+        count_before = last + 1
+        if 2 * count_before < len(ordered):
+            continue
+        jump = ordered[last + 1] / ordered[last]
+        is_past = distances > ordered[last]
+        # A heavy tail leaves wide jumps of its own, but none that leads to the only negative values.
+        tail_ratio = ordered[last] / ordered[last // 2]
+        widest_natural_jump = max(tail_ratio**2, MIN_EVIDENCE / count_before)
+        is_unexplained = jump > widest_natural_jump or np.array_equal(is_past, is_negative)
+        is_code = last >= MIN_VALUES and is_unexplained and len(set(ordered[count_before:])) <= MAX_CODES
+        if is_code or jump > ABSURD:
+            return is_past
     return np.zeros(len(distances), bool)

@@ -1,7 +1,7 @@
 """Makes inputs for an autoencoder from its own outputs.
 
-It rebuilds only inputs like those that it was trained on. On noise its outputs are far from its inputs, so a loss that
-would swamp the real reconstruction error looks small there. Its outputs, however, are like its real inputs.
+An autoencoder rebuilds only inputs like those that it was trained on. On noise its outputs are far from its inputs, so
+a loss that would swamp the real reconstruction error looks small there. Its outputs, however, are like its real inputs.
 """
 
 from math import prod
@@ -16,50 +16,60 @@ from ...settings import SETTINGS
 from ..variations import stored
 from .synthesis import Synthesiser
 
-TRIALS = 32  # samples that show whether the model rebuilds its own outputs
+TRIAL_SAMPLES = 32  # enough to show whether the model rebuilds its own outputs
 
 
 class Echo:
-    def __init__(self, maker: Synthesiser, input_name: str, output_name: str) -> None:
-        self._maker = maker
+    """Feeds an autoencoder's output back as its input. Call it on samples to make them like the real inputs."""
+
+    def __init__(self, synthesiser: Synthesiser, input_name: str, output_name: str) -> None:
+        self._runner = synthesiser.runner
+        self._net = synthesiser.structure.net
         self._input = input_name
         self._output = output_name
         self._store = Store()
 
     @classmethod
-    def find(cls, maker: Synthesiser) -> Echo | None:
-        """An output that nearly copies an input when it is fed back as that input, though it does not copy noise."""
-        seen = maker.structure.seen
-        for source in maker.numbers:
-            for name in filter(seen.is_float, maker.structure.net.outputs):
-                if prod(seen.shape[name]) == prod(source.shape) > 1:
-                    echo = cls(maker, source.spec.name, name)
-                    noise = maker.draw(TRIALS, "echo")
-                    if not echo._copies(noise) and echo._copies(echo.once(noise)):
+    def find(cls, synthesiser: Synthesiser) -> Echo | None:
+        """Return the feedback for a model that is an autoencoder, and None for any other.
+
+        It is one if an output does not copy noise, but nearly copies itself when it is fed back as an input.
+        """
+        structure = synthesiser.structure
+        float_outputs = [name for name in structure.net.outputs if structure.seen.is_float(name)]
+        for source in synthesiser.float_sources:
+            size = prod(source.shape)
+            for name in float_outputs:
+                if size > 1 and prod(structure.seen.shape[name]) == size:
+                    echo = cls(synthesiser, source.spec.name, name)
+                    noise = synthesiser.draw(TRIAL_SAMPLES, "echo")
+                    if not echo._rebuilds(noise) and echo._rebuilds(echo._feed_back(noise)):
                         return echo
         return None
 
     def __call__(self, samples: Samples) -> Samples:
-        """The `samples` after several passes, each of which brings them nearer to what the model rebuilds best."""
+        """Return the samples after several passes, each of which brings them nearer to what the model rebuilds best."""
         for _ in range(SETTINGS.echoes):
-            samples = self.once(samples)
+            samples = self._feed_back(samples)
         return samples
 
-    def once(self, samples: Samples) -> Samples:
-        """The `samples`, with the output in the place of the input."""
-        batches = self._maker.runner.batches(samples)
-        runs = LayerwiseRunner(self._maker.runner.engine, self._maker.structure.net, batches, [self._output])
+    def _feed_back(self, samples: Samples) -> Samples:
+        """Return the samples with the model's output in the place of the input."""
+        batches = self._runner.batches(samples)
+        layerwise = LayerwiseRunner(self._runner.engine, self._net, batches, [self._output])
         blocks = []
-        for batch, values in zip(batches, runs.fetch([self._output])):
+        for batch, values in zip(batches, layerwise.fetch([self._output])):
             feed = Samples(batch.items).stacked()
             x = feed[self._input]
             feed[self._input] = finite(values[self._output].astype(x.dtype)).reshape(x.shape)
             blocks.append(stored(feed, self._store))
         return Samples.of(blocks)
 
-    def _copies(self, samples: Samples) -> bool:
-        x, y = self._rows(samples), self._rows(self.once(samples))
+    def _rebuilds(self, samples: Samples) -> bool:
+        """Whether the output is nearly a copy of the input, on these samples."""
+        x = self._input_matrix(samples)
+        y = self._input_matrix(self._feed_back(samples))
         return bool((y - x).var(0).sum() < SETTINGS.copy_share * y.var(0).sum())
 
-    def _rows(self, samples: Samples) -> Array:
+    def _input_matrix(self, samples: Samples) -> Array:
         return samples.stacked()[self._input].reshape(len(samples), -1).astype(np.float64)
