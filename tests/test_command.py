@@ -17,7 +17,8 @@ from helpers import SAMPLES, dense, plant
 from onnx_merge import compress
 from onnx_merge.cli import main
 
-SIGMOID, DATA = SAMPLES / "digits_sigmoid.onnx", SAMPLES / "digits_inputs.npy"
+SIGMOID = SAMPLES / "digits_sigmoid.onnx"
+DATA = SAMPLES / "digits_inputs.npy"
 ROOT = SAMPLES.parent
 
 
@@ -34,6 +35,7 @@ def command(*arguments):
 
 
 def assert_untouched(*others):
+    """The old OUT is as it was, and the folder holds nothing else but the `others`."""
     assert Path("out.onnx").read_bytes() == b"old"
     assert sorted(os.listdir()) == sorted(["out.onnx", *others])
 
@@ -59,12 +61,14 @@ def test_the_same_seed_gives_the_same_bytes_in_the_library_too():
     "content", [None, b"", b"not a model\n", SIGMOID.read_bytes()[:5000]], ids=["missing", "empty", "text", "cut"]
 )
 def test_an_unusable_model(content):
+    written = []
     if content is not None:
         Path("in.onnx").write_bytes(content)
+        written.append("in.onnx")
     result = command("in.onnx", "out.onnx")
     assert result.exit_code == 1
     assert re.fullmatch(r"Error: .*'in.onnx'.*\n", result.stderr)
-    assert_untouched(*["in.onnx"] * (content is not None))
+    assert_untouched(*written)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +108,7 @@ def test_out_may_be_in():
 
 
 def in_process_of_its_own(prelude):
+    """Run the command in a new Python process, after the code in `prelude`."""
     script = f"import os, signal\n{prelude}\nfrom onnx_merge.cli import main\nmain()"
     arguments = [sys.executable, "-c", script, SIGMOID, "out.onnx", "--report", "r.json"]
     return subprocess.run(arguments, capture_output=True, text=True, timeout=100)
@@ -112,7 +117,7 @@ def in_process_of_its_own(prelude):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_while_writing(number):
     done = in_process_of_its_own(
-        f"signal.signal(1, signal.SIG_DFL); os.fsync = lambda _: signal.raise_signal({int(number)})"
+        f"signal.signal(signal.SIGHUP, signal.SIG_DFL); os.fsync = lambda _: signal.raise_signal({int(number)})"
     )
     assert (done.returncode, done.stderr) == (128 + number, "Stopped.\n")
     assert_untouched()
@@ -125,7 +130,8 @@ def test_a_write_that_fails_half_way():
 
 
 def test_which_signals_unwind(monkeypatch):
-    monkeypatch.setattr(signal, "signal", (handlers := {}).__setitem__)
+    handlers = {}
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
     monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_IGN)  # as under nohup
     command("missing.onnx", "out.onnx")
     assert set(handlers) == {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
@@ -152,7 +158,8 @@ def test_no_output_may_be_the_data(link, data):
     link("feeds/x.npy", "twin.json")
     for outputs in (["feeds/x.npy"], ["twin.json"], ["out.onnx", "--report", "twin.json"]):
         result = command(SIGMOID, *outputs, "--data", data)
-        assert (result.exit_code, "calibration data" in result.stderr) == (2, True)
+        assert result.exit_code == 2
+        assert "calibration data" in result.stderr
     assert np.load("twin.json").shape == (3, 64)
 
 
@@ -189,7 +196,8 @@ def test_inspect_lists_dead_units_and_draws_the_curve():
 
 def test_names_stay_text():
     model = dense()
-    model.graph.node[0].name = name = "<img src=x>[bold]:smile:\x1b[2J\u202e{{7*7}}"
+    name = "<img src=x>[bold]:smile:\x1b[2J\u202e{{7*7}}"
+    model.graph.node[0].name = name
     onnx.save(model, "in.onnx")
     np.save("x.npy", np.random.default_rng(0).standard_normal((50, 5)))
     result = command("in.onnx", "out.onnx", "--layer", f"{name}=0.9", "--data", "x.npy", "--report", "r.html")

@@ -15,6 +15,7 @@ from onnx_merge.runtime.samples import Samples
 
 
 def samples(x):
+    """One sample of the input `x` for each row."""
     return Samples.of([stored({"x": x[:, None]}, Store())])
 
 
@@ -35,7 +36,9 @@ def test_independent_samples_are_hardly_ever_copies(width):
 
 def test_short_texts_in_long_padding_are_no_copies():
     rng = np.random.default_rng(0)
-    ids = rng.integers(1, 30_000, (2000, 128)) * (np.arange(128) < rng.integers(4, 12, (2000, 1)))
+    ids = rng.integers(1, 30_000, (2000, 128))
+    lengths = rng.integers(4, 12, (2000, 1))
+    ids[np.arange(128) >= lengths] = 0
     assert len(np.unique(originals(samples(ids)))) == 2000
 
 
@@ -52,7 +55,8 @@ def test_a_very_frequent_sample_is_set_apart():
 
 
 def test_copies_do_not_count_towards_a_limit():
-    model, x = with_rare_class(0), np.tile(X[:150], (20, 1))
+    model = with_rare_class(0)
+    x = np.tile(X[:150], (20, 1))
     labels = answers(model, x).argmax(1)
     with pytest.raises(DataError, match=r"150 distinct samples \(the other 2,850 are copies\) are too few"):
         compress(model, max_drop=1, data=x, labels=labels)

@@ -11,12 +11,16 @@ N = 1000
 
 
 def samples(x, data=None):
+    """Read the rows of `x` as samples; or else `data`, which holds the same rows."""
     spec = Input("x", np.dtype(np.float32) if x.dtype.kind == "f" else x.dtype, (None, *x.shape[1:]))
     return read(Options(data=x if data is None else data, samples=N), [spec], np.random.default_rng(0))
 
 
 def pixels(rng):
-    return rng.integers(1, 256, (N, 60)) * (rng.random((N, 60)) < np.geomspace(1e-3, 0.9, 60)) * 1.0
+    """Columns that range from almost always dark to mostly lit."""
+    brightness = rng.integers(1, 256, (N, 60))
+    is_lit = rng.random((N, 60)) < np.geomspace(1e-3, 0.9, 60)
+    return np.where(is_lit, brightness, 0.0)
 
 
 ORDINARY = {
@@ -37,8 +41,10 @@ ORDINARY = {
 @pytest.mark.parametrize("count", [30, N])
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_ordinary_data_is_kept(kind, count):
-    found = samples(x := ORDINARY[kind](np.random.default_rng(0))[:count])
-    assert (len(found), found.found, found.skipped) == (len(x), len(x), [])
+    x = ORDINARY[kind](np.random.default_rng(0))[:count]
+    found = samples(x)
+    assert len(found) == found.found == len(x)
+    assert found.skipped == []
 
 
 @pytest.mark.parametrize("kind", ["normal", "pixels", "one-hot", "scales", "log-normal"])
@@ -51,7 +57,8 @@ def test_a_code_is_left_out(kind, code, rows):
     assert set(range(N)) - set(found.numbers) == set(rows)
     np.testing.assert_array_equal(found.feed()["x"], np.float32(x[found.numbers]))
     assert found.skipped[0] == f"row 138 ({code:g} in column 3 is far outside the other rows)"
-    assert (found.found, len(found.skipped)) == (N, min(len(rows), 6))
+    assert found.found == N
+    assert len(found.skipped) == min(len(rows), 6)
 
 
 def test_codes_all_over_a_table():
@@ -63,8 +70,8 @@ def test_codes_all_over_a_table():
 def test_a_large_sample_is_named_by_its_file(tmp_path):
     x = np.random.default_rng(0).random((20, 3, 32, 32))
     x[7, 1, 2, 3] = -9999
-    for at, one in enumerate(x):
-        np.save(tmp_path / f"{at:02}.npy", one)
+    for index, sample in enumerate(x):
+        np.save(tmp_path / f"{index:02}.npy", sample)
     found = samples(x, tmp_path)
     assert found.skipped == [f"'{tmp_path / '07.npy'}' (-9999 is far outside the other rows)"]
     np.testing.assert_array_equal(found.feed()["x"], np.float32(x[found.numbers]))

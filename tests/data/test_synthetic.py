@@ -16,7 +16,8 @@ from onnx_merge.runtime.engine import Engine
 def synthesiser(model, **keywords):
     found = analyse(load(model).net, Engine(), Options.of(keywords))
     (part,) = found.parts
-    maker = Synthesiser(found.structure, found.runner, found.inputs, part.name if part.cells == 1 else None, 0)
+    scores = part.name if part.cells == 1 else None
+    maker = Synthesiser(found.structure, found.runner, found.inputs, scores, seed=0)
     infer_levels(maker, [part.name])
     return maker
 
@@ -27,14 +28,16 @@ def drawn(model, **options):
 
 def test_scale_and_offset_follow_the_normalisation_in_the_graph():
     body = "c = Sub(x, mean) n = Div(c, std) h = Gemm(n, w1) a = Relu(h) y = Gemm(a, w2)"
-    mean, std = np.float32([100, -5, 0, 3]), np.float32([20, 1, 0.01, 7])
+    mean = np.float32([100, -5, 0, 3])
+    std = np.float32([20, 1, 0.01, 7])
     x = drawn(build("(float[N,4] x) => (float[N,2] y)", body, mean=mean, std=std, w1=(4, 64), w2=(64, 2)))
     assert np.abs(((x - mean) / std).mean(0)).max() < 0.3
     np.testing.assert_allclose(x.std(0), std, rtol=0.3)
 
 
 def test_scale_and_offset_follow_the_first_batch_normalization():
-    w, data = weights(conv())["w1"][:, :, :1, :1], 50 + 10 * normal(4000, 3)
+    w = weights(conv())["w1"][:, :, :1, :1]
+    data = 50 + 10 * normal(4000, 3)
     before = data @ w[:, :, 0, 0].T
     body = "h = Conv(x, w1) n = BatchNormalization(h, g, b, m, v) a = Relu(n) y = Conv(a, w2)"
     stats = {"g": np.ones(8, np.float32), "b": (8,), "m": before.mean(0), "v": before.var(0)}
@@ -59,7 +62,8 @@ def test_channels_last_images_are_smooth_across_space():
 @pytest.mark.parametrize("model", [dense(), conv()])
 def test_input_range_overrides_the_guess(model):
     x = drawn(model, input_range="x:10,20")
-    assert 10 <= x.min() < 13 and 17 < x.max() <= 20
+    assert 10 <= x.min() < 13
+    assert 17 < x.max() <= 20
 
 
 def test_a_dynamic_size_is_guessed_or_asked_for():
@@ -84,10 +88,15 @@ def test_a_few_real_inputs_help(digits):
 def test_steering_reaches_every_class_and_stays_in_range():
     maker = synthesiser(SAMPLES / "digits_cnn.onnx", input_range=(0, 1))
     plain = maker.draw(100, "test")
-    feeds = plain.feed(), maker.steered(plain, 100, "test").feed()
-    before, after = (np.bincount(run(SAMPLES / "digits_cnn.onnx", feed)[0].argmax(1), minlength=10) for feed in feeds)
-    assert after.min() >= 5 > before.min()
-    assert 0 <= feeds[1]["pixels"].min() < feeds[1]["pixels"].max() <= 1
+
+    def rarest_class_count(feed):
+        answers = run(SAMPLES / "digits_cnn.onnx", feed)[0].argmax(1)
+        return np.bincount(answers, minlength=10).min()
+
+    assert rarest_class_count(plain.feed()) < 5
+    steered = maker.steered(plain, 100, "test").feed()
+    assert rarest_class_count(steered) >= 5
+    assert 0 <= steered["pixels"].min() < steered["pixels"].max() <= 1
 
 
 def test_only_classifiers_of_images_are_steered():
@@ -99,6 +108,7 @@ def test_only_classifiers_of_images_are_steered():
 
 
 def test_very_few_rows_are_joined_by_inferred_ones(digits):
-    few, many = (compress(SAMPLES / "digits_sigmoid.onnx", retention=0.5, data=digits[:n]).report for n in (16, 400))
+    few = compress(SAMPLES / "digits_sigmoid.onnx", retention=0.5, data=digits[:16]).report
+    many = compress(SAMPLES / "digits_sigmoid.onnx", retention=0.5, data=digits[:400]).report
     assert "'pixels' has shape [1, 64]" in few.inputs.guesses[0]
     assert not many.inputs.guesses

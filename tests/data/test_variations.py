@@ -26,7 +26,8 @@ def two_valued(low, high, *shape):
 )
 def test_masks_and_flags_stay(name, values):
     feed = {"x": normal(50, 1, 12), name: values}
-    first, second = ({key: x[::step].copy() for key, x in feed.items()} for step in (1, -1))
+    first = {key: x.copy() for key, x in feed.items()}
+    second = {key: x[::-1].copy() for key, x in feed.items()}
     varied = vary(first, second, np.random.default_rng(0))
     np.testing.assert_array_equal(varied[name], values, strict=True)
     assert (varied["x"] != feed["x"]).mean() > 0.9

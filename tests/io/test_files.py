@@ -11,7 +11,7 @@ from helpers import SAMPLES, assert_equivalent, assert_lossless, build, change, 
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx_merge import ModelError, OnnxMergeError, OutputError, compress
-from onnx_merge.costs import timer as timing
+from onnx_merge.costs import timer
 from onnx_merge.graph.units import groups
 from onnx_merge.io import load
 from onnx_merge.settings import SETTINGS
@@ -19,15 +19,17 @@ from onnx_merge.settings import SETTINGS
 
 @pytest.fixture
 def external(tmp_path, monkeypatch):
-    """A model with external data, treated as if it were huge: read lazily, run in stages, and written apart."""
-    monkeypatch.setattr(timing, "EXTERNAL_FROM_BYTES", 0)
+    """A model, and the path of a copy with external data.
+
+    It is treated as if it were huge: read lazily, run in segments, and written with external data again.
+    """
+    monkeypatch.setattr(timer, "EXTERNAL_FROM_BYTES", 0)
     monkeypatch.setattr(SETTINGS, "memory", 2**16)
     body = "h = Gemm<transB=1>(x, w1, b1) a = Relu(h) y = Gemm(a, w2)"
 
     def model():
-        return plant(
-            build("(float[N,300] x) => (float[N,20] y)", body, w1=(256, 300), b1=(256,), w2=(256, 20)), "w1", "b1"
-        )
+        plain = build("(float[N,300] x) => (float[N,20] y)", body, w1=(256, 300), b1=(256,), w2=(256, 20))
+        return plant(plain, "w1", "b1")
 
     onnx.save(model(), tmp_path / "in.onnx", save_as_external_data=True, location="in.onnx.data")
     return model(), tmp_path / "in.onnx"
@@ -53,7 +55,7 @@ def test_the_input_weights_are_never_overwritten(external):
     assert_equivalent(model, onnx.load(path))
 
 
-def test_stages_and_spilling_do_not_change_the_result(external, monkeypatch):
+def test_segments_and_spilling_do_not_change_the_result(external, monkeypatch):
     model, path = external
     options = {"retention": 0.5, "data": normal(300, 300), "max_error": np.inf, "method": "m-logit"}
     spilled = compress(path, **options).model
@@ -62,7 +64,9 @@ def test_stages_and_spilling_do_not_change_the_result(external, monkeypatch):
 
 
 def test_a_failure_between_the_two_renames_restores_the_old_pair(external, tmp_path, monkeypatch):
-    result, replace = compress(external[1]), os.replace
+    _, path = external
+    result = compress(path)
+    replace = os.replace
     for name in ("out.onnx", "out.onnx.data"):
         (tmp_path / name).write_text("old")
 
@@ -80,9 +84,11 @@ def test_a_failure_between_the_two_renames_restores_the_old_pair(external, tmp_p
 
 @pytest.mark.parametrize("location", ["../in.onnx.data", "{folder}/in.onnx.data", "link.data"])
 def test_external_data_outside_the_folder_is_refused(external, tmp_path, location, monkeypatch):
-    model = onnx.load(external[1], load_external_data=False)
+    _, path = external
+    model = onnx.load(path, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location.format(folder=tmp_path)
-    (inner := tmp_path / "inner").mkdir()
+    inner = tmp_path / "inner"
+    inner.mkdir()
     (inner / "link.data").symlink_to(tmp_path / "in.onnx.data")
     shutil.copy(tmp_path / "in.onnx.data", inner)
     (inner / "m.onnx").write_bytes(model.SerializeToString())
@@ -92,15 +98,16 @@ def test_external_data_outside_the_folder_is_refused(external, tmp_path, locatio
 
 
 def test_missing_and_truncated_external_data(external):
-    data = external[1].with_name("in.onnx.data")
+    _, path = external
+    data = path.with_name("in.onnx.data")
     with pytest.raises(ModelError, match="pass the model's path"):
-        compress(onnx.load(external[1], load_external_data=False))
+        compress(onnx.load(path, load_external_data=False))
     data.write_bytes(data.read_bytes()[:1000])
     with pytest.raises(ModelError, match="cannot read the tensor"):
-        compress(external[1])
+        compress(path)
     data.unlink()
     with pytest.raises(ModelError, match="is missing"):
-        compress(external[1])
+        compress(path)
 
 
 def test_local_functions_are_inlined_where_a_model_is_edited():
@@ -114,7 +121,8 @@ def test_local_functions_are_inlined_where_a_model_is_edited():
 
 def test_sparse_initializers_stay():
     model = plant(dense(), "w1", "b1")
-    values, indices = numpy_helper.from_array(np.float32([1]), "spare"), numpy_helper.from_array(np.int64([2]))
+    values = numpy_helper.from_array(np.float32([1]), "spare")
+    indices = numpy_helper.from_array(np.int64([2]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3]))
     assert assert_lossless(model, {"w1": 2}).graph.sparse_initializer == model.graph.sparse_initializer
     model.graph.node[-1].input[2] = "spare"
@@ -170,35 +178,46 @@ def test_a_layer_past_the_width_limit_is_left_alone():
 
 
 def damaged(content, rng):
-    """Bytes changed where the structure is, which is at the two ends; or a piece cut out."""
+    """Overwrite a few bytes, or cut pieces out, near the two ends of a file, where its structure is."""
     data = bytearray(content)
     for _ in range(rng.integers(1, 4)):
-        at = int(rng.integers(-200, min(500, len(data))))
-        data[at : at + rng.choice([1, 1, 1, 1, 9]) or None] = rng.bytes(1)
+        start = int(rng.integers(-200, min(500, len(data))))
+        replacement = rng.bytes(1)
+        end = start + rng.choice([1, 1, 1, 1, 9])
+        data[start : end or None] = replacement
     return bytes(data)
 
 
 @pytest.mark.parametrize("name", ["digits_sparse.onnx", "digits_cnn.onnx"])
 def test_damaged_models_give_our_errors(name, tmp_path):
-    rng, outcomes = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    outcomes = set()
     for _ in range(int(os.environ.get("MUTATIONS", 120))):
         (tmp_path / "m.onnx").write_bytes(damaged((SAMPLES / name).read_bytes(), rng))
         try:
             result = compress(tmp_path / "m.onnx")
             onnx.checker.check_model(result.model, full_check=True)
-            outcomes.add(bool(str(result.report) and result.report.to_json()))
+            assert str(result.report)
+            assert result.report.to_json()
+            outcomes.add("compressed")
         except OnnxMergeError:
-            outcomes.add(False)
-    assert outcomes == {True, False}
+            outcomes.add("refused")
+    assert outcomes == {"compressed", "refused"}
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".csv"])
 def test_damaged_data_gives_our_errors(suffix, tmp_path):
-    path, rng, model = tmp_path / f"x{suffix}", np.random.default_rng(0), dense()
-    {".npy": np.save, ".npz": np.savez_compressed, ".csv": np.savetxt}[suffix](path, normal(30, 5))
-    content, read = path.read_bytes(), 0
-    for _ in range(trials := int(os.environ.get("MUTATIONS", 60))):
+    path = tmp_path / f"x{suffix}"
+    writers = {".npy": np.save, ".npz": np.savez_compressed, ".csv": np.savetxt}
+    writers[suffix](path, normal(30, 5))
+    content = path.read_bytes()
+    rng = np.random.default_rng(0)
+    model = dense()
+    trials = int(os.environ.get("MUTATIONS", 60))
+    successes = 0
+    for _ in range(trials):
         path.write_bytes(damaged(content, rng))
         with suppress(OnnxMergeError):
-            read += compress(model, data=path).report.lossless
-    assert read < trials
+            if compress(model, data=path).report.lossless:
+                successes += 1
+    assert successes < trials

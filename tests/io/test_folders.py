@@ -12,7 +12,8 @@ from onnx_merge.cli import main
 @pytest.fixture
 def snapshot(tmp_path):
     """As in a Hugging Face cache, every file is a link into `blobs`."""
-    blobs, folder = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
+    blobs = tmp_path / "blobs"
+    folder = tmp_path / "snapshots" / "main" / "onnx"
     blobs.mkdir()
     folder.mkdir(parents=True)
     model = plant(dense(), "w1", "b1")
