@@ -24,9 +24,9 @@ import onnx
 import torch
 import transformers
 from joblib import cpu_count
+from onnx_merge.analysis.model import analyse
 from torch import Tensor, nn
 
-from onnx_merge.analysis.model import analyse
 from onnx_merge.io.load import load
 from onnx_merge.methods.adam import Adam
 from onnx_merge.options import Options

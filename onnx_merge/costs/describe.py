@@ -120,7 +120,7 @@ def _elementwise(net: Net, seen: Observed, node: Node, op: str) -> Elementwise:
         elements = _elements(seen, node.input(0))
         rows = prod(seen.shape.get(node.input(0), ())[:-1]) if op in _BY_ROWS else 0
     elif op in ("Add", "Mul") and _is_picture(seen, node.outputs[0]):
-        batch, channels, *_ = seen.shape[node.outputs[0]]
+        channels = seen.shape[node.outputs[0]][1]
         broadcasts = len({seen.shape.get(name) for name in node.inputs}) > 1
         rows = elements // max(channels, 1) if broadcasts else 0
     return Elementwise(op=op, outputs=elements, rows=rows)

@@ -1,4 +1,4 @@
-"""A cost (parameters, multiply-accumulates or time) as a sum of terms, each of which shrinks with the groups' widths."""
+"""A cost (parameters, multiply-accumulates or time) as a sum of terms, each shrinking with the groups' widths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

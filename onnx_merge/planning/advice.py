@@ -48,7 +48,7 @@ def remarks(verdict: Verdict, int8_gain: float | None, lossless: bool, options: 
         if lossless:
             yield f"no lossy model could be shown to be within --max-drop {options.max_drop:g}"
         if noise > options.max_drop / 2:
-            # The noise falls as the root of the held-out samples, which are half of all. A quarter of the limit will do.
+            # The noise falls as the root of the held-out samples, which are half of all. Aim for a quarter.
             needed = 2 * score.samples * (4 * noise / options.max_drop) ** 2
             yield (
                 f"sampling noise takes {noise:.2g} of the {options.max_drop:g} points allowed. More samples would "

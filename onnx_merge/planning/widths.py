@@ -44,7 +44,7 @@ def kept_groups(structure: Structure, patterns: Sequence[str]) -> list[Group]:
 
 def layer_retentions(structure: Structure, patterns: Mapping[str, float]) -> dict[Group, float]:
     """Return the retention that `--layer` gives each group that it names."""
-    retentions = {}
+    retentions: dict[Group, float] = {}
     for pattern, retention in patterns.items():
         retentions |= dict.fromkeys(_matching(structure.groups, pattern, "--layer"), retention)
     return retentions

@@ -11,7 +11,8 @@ from ..settings import SETTINGS
 from ..subgraphs import ModelView
 from . import gate
 from .classes import ClassJudge, Shortfall
-from .judge import Distance, Judge
+from .distance import Distance
+from .judge import Judge
 from .judges import Judges
 from .score import LUCK, Drop, Scorer
 

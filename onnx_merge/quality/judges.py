@@ -19,10 +19,12 @@ from ..subgraphs import ModelView
 from . import gate
 from .classes import ClassJudge
 from .detections import Detections, suppressions
+from .distance import Distance
 from .identify import identify
-from .judge import Distance, Judge, Reference
+from .judge import Judge
 from .pairing import MARK, Pairing, pair_up
 from .parts import Part, describe_ends
+from .reference import Reference
 from .second_stage import SecondStage, judge_second_stage
 from .task import Task
 

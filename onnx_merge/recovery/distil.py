@@ -17,8 +17,8 @@ from ..graph.layers.sharing import grouped
 from ..graph.layers.surroundings import Surroundings
 from ..graph.units.groups import Structure
 from ..graph.units.student import Student
-from ..quality.judge import Reference
 from ..quality.parts import last_features
+from ..quality.reference import Reference
 from ..quality.task import Task
 from ..runtime.runner import Runner
 from ..settings import SETTINGS, Effort

@@ -11,8 +11,8 @@ from ..arrays import Array, Feed, generator
 from ..graph.core.net import Net, Node
 from ..graph.ops.tape import Tape
 from ..graph.units.groups import Structure
-from ..quality.judge import Reference
 from ..quality.parts import Part, describe_values
+from ..quality.reference import Reference
 from ..quality.task import Task, Values, read
 from ..runtime.gradient import Backward
 from ..runtime.runner import Runner

@@ -11,8 +11,8 @@ from scipy.special import log_expit, log_softmax
 
 from ..arrays import Array
 from ..graph.ops.tape import Tape
-from ..quality.judge import Reference
 from ..quality.parts import Part
+from ..quality.reference import Reference
 from ..quality.task import Task, probabilities, read
 from ..settings import SETTINGS
 

@@ -8,7 +8,7 @@ from ..graph.core.net import Net
 from ..graph.layers.layer import Layer
 from ..graph.layers.sharing import Weight
 from ..graph.units.groups import Structure
-from ..quality.judge import Reference
+from ..quality.reference import Reference
 from ..runtime.layerwise import LayerwiseRunner
 from ..runtime.samples import Batch
 from ..settings import SETTINGS

@@ -14,7 +14,7 @@ from ..graph.layers.layer import Layer, WeightOverflow
 from ..graph.units.groups import Structure
 from ..methods.adam import Adam, Mapper
 from ..progress import announce
-from ..quality.judge import Reference
+from ..quality.reference import Reference
 from ..runtime.gradient import Backward
 from ..settings import SETTINGS
 from .loss import Fitting, Loss

@@ -14,8 +14,7 @@ from ..arrays import Array, Feed
 from ..graph.core.inputs import Input
 from ..graph.core.net import nested
 from ..runtime.engine import Engine, RunError
-from ..runtime.probe import other_sizes, unlike_sizes
-from ..runtime.resizing import resized
+from ..runtime.resizing import other_sizes, resized, unlike_sizes
 from ..runtime.samples import Samples
 from .tree import COUNTS, ScopeTree
 

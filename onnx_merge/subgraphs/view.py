@@ -15,7 +15,8 @@ from ..graph.layers.layer import Layer
 from ..graph.units.groups import Group, Structure
 from ..graph.units.student import Student
 from ..runtime.engine import Engine
-from ..runtime.probe import safe_feeds, unlike_sizes
+from ..runtime.probe import safe_feeds
+from ..runtime.resizing import unlike_sizes
 from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 

@@ -8,9 +8,9 @@ import pytest
 from helpers import build
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx_merge.analysis.model import analyse
 
 from onnx_merge import DataError, UsageError
-from onnx_merge.analysis.model import analyse
 from onnx_merge.data.readers.positions import numbered
 from onnx_merge.data.readers.read import read
 from onnx_merge.graph.core.inputs import Input

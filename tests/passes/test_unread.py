@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal, run
+from onnx_merge.analysis.model import analyse
 from transformer import encoder, traced
 
 from onnx_merge import compress
-from onnx_merge.analysis.model import analyse
 from onnx_merge.costs import counts
 from onnx_merge.graph.core.export import export
 from onnx_merge.graph.units.surgery import narrow

@@ -7,11 +7,11 @@ import pytest
 from helpers import assert_equivalent, build, change, normal, removed
 
 from onnx_merge import compress, inspect
-from onnx_merge.analysis.model import analyse
-from onnx_merge.analysis.reduction import reduce
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
+from onnx_merge.planning.reduction import reduce
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 LOSSY = {"max_error": np.inf, "data": normal(8, 16, 20, 20), "effort": "quick", "threads": 1}
 MIDDLES = {
@@ -106,7 +106,7 @@ def test_a_budget_cuts_the_dead_channels_first(method):
 def test_no_slow_width_is_offered_to_a_search(middle, step):
     options = Options.of({"max_error": 0.1, "round_to": 2})
     model = analyse(load(block(middle, [0, 32])).net, Engine(), options)
-    offered = reduce(model, options)[1].allowed[0]
+    offered = reduce(model, options).widths.allowed[0]
     assert offered[-1] == 64
     assert not (offered[offered > 48] % step).any()
 
