@@ -24,7 +24,6 @@ import onnx
 import torch
 import transformers
 from joblib import cpu_count
-from onnx_merge.analysis.model import analyse
 from torch import Tensor, nn
 
 from onnx_merge.io.load import load
@@ -37,6 +36,7 @@ from onnx_merge.recovery.weights import Weights
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
 from onnx_merge.settings import Effort
+from onnx_merge.tracing import analyse
 
 THREADS, RATE = cpu_count(), 1e-5
 ROUNDS, SECONDS = 3, 1.0  # the two take turns, so that other load slows both alike

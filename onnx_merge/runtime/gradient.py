@@ -13,7 +13,7 @@ import numpy as np
 from ..arrays import Array, Feed, Lazy
 from ..graph.core.net import Net, Node
 from ..graph.ops import is_quantised, op_of
-from ..graph.ops.tape import Gradient, NoGradient, Tape
+from ..graph.ops.tape import GradientRule, NoGradient, Tape
 from ..graph.rewrites.lift import lift, single
 from ..graph.shapes.selection import selecting, selection_depths
 from .engine import Engine, Session
@@ -229,7 +229,7 @@ class _BackwardWriter:
                 else:
                     self._pass_to_input(node, rule, index, name)
 
-    def _gradient_rule(self, node: Node) -> Gradient | None:
+    def _gradient_rule(self, node: Node) -> GradientRule | None:
         """Return the op's gradient rule, or None if it has none or that cannot be used on this node."""
         op = op_of(node)
         if not self.tape.shape.keys() >= {*node.reads, node.outputs[0]}:  # a sequence, or an output left out
@@ -243,7 +243,7 @@ class _BackwardWriter:
             return None
         return op.gradient
 
-    def _pass_to_input(self, node: Node, rule: Gradient | None, index: int, name: str) -> None:
+    def _pass_to_input(self, node: Node, rule: GradientRule | None, index: int, name: str) -> None:
         """Add a node's share to the gradient of its input `name`, which is at `index`."""
         if rule is None or name in self._quantised:
             self._stop_at(name, node)

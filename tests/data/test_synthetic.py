@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from helpers import SAMPLES, build, conv, dense, normal, relative_error, run, weights
-from onnx_merge.analysis.model import analyse
 
 from onnx_merge import ModelError, compress
 from onnx_merge.data.synthetic.levels import infer_levels
@@ -11,6 +10,7 @@ from onnx_merge.data.synthetic.synthesis import Synthesiser
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 
 def synthesiser(model, **keywords):

@@ -8,7 +8,6 @@ import pytest
 from helpers import build
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_merge.analysis.model import analyse
 
 from onnx_merge import DataError, UsageError
 from onnx_merge.data.readers.positions import numbered
@@ -17,6 +16,7 @@ from onnx_merge.graph.core.inputs import Input
 from onnx_merge.io.load import load
 from onnx_merge.options import DataOptions, Options
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 VOCABULARY = {word: at for at, word in enumerate(["?", "[CLS]", "[SEP]", "[PAD]", "a", "b", "c"])}
 TOKENIZER = {

@@ -10,7 +10,6 @@ import onnx
 import pytest
 from helpers import SAMPLES, build, change, dense, normal, relative_error, run
 from moves import low_rank
-from onnx_merge.analysis.model import analyse
 from quantising import Run, kernels
 from transformer import encoder, sentences
 
@@ -27,6 +26,7 @@ from onnx_merge.passes.quantize.choose import closure
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.layerwise import LayerwiseRunner
 from onnx_merge.runtime.samples import Batch
+from onnx_merge.tracing import analyse
 
 IMAGES = normal(200, 4, 8, 8)
 PADS = "<pads=[1,1,1,1]>"

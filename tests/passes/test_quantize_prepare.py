@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal
-from onnx_merge.analysis.model import analyse
 
 from onnx_merge.graph.core.export import export
 from onnx_merge.graph.layers.layer import find_layers
@@ -12,6 +11,7 @@ from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.passes.quantize.prepare import prepare
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 
 def cnn(opset=17, ir=8, last_conv="c = Conv(s, w3) e = Relu(c)"):

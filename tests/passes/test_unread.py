@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal, run
-from onnx_merge.analysis.model import analyse
 from transformer import encoder, traced
 
 from onnx_merge import compress
@@ -15,6 +14,7 @@ from onnx_merge.options import Options
 from onnx_merge.passes.lossless.unread import drop_unread
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
+from onnx_merge.tracing import analyse
 
 FORMS = ["literal", "computed", "packed", "masked", "sequence_first", "standard", "causal", "multihead", "fused"]
 # The form of the attention, that of the activation, and which tokens the ending reads.
