@@ -19,7 +19,9 @@ def brief(training=0):
         patch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], base=1e15, most=training, probed=0.01))
         patch.setattr(SETTINGS, "enough_real", 0)
         patch.setattr(SETTINGS, "least_rows", 1000)
-        patch.setattr(tokens, "NODES", 0)  # on models this small, starting them takes longer than merging saves
+        # On models this small, the nodes that merge tokens take longer than merging saves.
+        patch.setattr(tokens, "SMALL_NODES", 0)
+        patch.setattr(tokens, "COPIES", 0)
         yield
 
 
