@@ -143,7 +143,8 @@ def _dependencies(structure: Structure, bit: dict[Weight, int]) -> dict[Weight, 
     for weight in bit:
         for layer in weight.uses:
             skip = surroundings.skip_of(layer)
-            needs[weight] |= upstream.get(skip or "", 0)
+            if skip:
+                needs[weight] |= upstream.get(skip, 0)
 
     # Close the relation. Only a shared weight can lead back to earlier layers.
     shared = [weight for weight in bit if weight.shared]
