@@ -13,7 +13,7 @@ import onnx
 from joblib import cpu_count
 
 from . import comparison, host, pipeline
-from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, callers, translated
+from .errors import CallerError, ModelError, OnnxMergeError, OutputError, UsageError, call_user_code, translated
 from .io import save
 from .io.load import ModelSource
 from .options import AUTO, Options
@@ -104,7 +104,7 @@ def _run[T](job: Callable[..., T], model: object, options: Options, progress: Pr
         raise UsageError(f"progress must be a function (task, done, total), not {progress!r}")
 
     def work() -> T:
-        listener.set(partial(callers, progress) if progress else None)
+        listener.set(partial(call_user_code, progress) if progress else None)
         threads = options.threads or cpu_count()  # which heeds a container's limit
         with host.limited_threads(threads):
             return job(model, options, Engine.named(options.provider, threads))

@@ -122,9 +122,9 @@ def _observe_other(model: TracedModel, other: Net, engine: Engine) -> Structure:
 
 def _shared_runner(runner: Runner, other: Structure, pairing: Pairing, engine: Engine) -> Runner:
     """Adapt the first model's runner to both. Samples go singly unless both models stack them alike."""
-    singly = replace(runner, engine=engine, stacks=False)
+    singly = replace(runner, engine=engine, can_batch=False)
     scales_by_batch = any("DynamicQuantize" in node.op for node in other.net.nodes.values())
-    if not runner.stacks or scales_by_batch:
+    if not runner.can_batch or scales_by_batch:
         return singly
     part_nodes = [pairing.other.source(part.name) for part in pairing.parts]
     compared = [node.inputs[0] for node in part_nodes if node]

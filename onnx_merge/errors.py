@@ -49,7 +49,7 @@ class CallerError(BaseException):
     """
 
 
-def callers(function: Callable[..., Any], *arguments: Any) -> Any:
+def call_user_code(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that the user supplied, and wrap any exception from it in a `CallerError`."""
     try:
         return function(*arguments)

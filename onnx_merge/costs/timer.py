@@ -46,7 +46,7 @@ class Timer:
 
     def __init__(self, engine: Engine, loaded: Loaded, feed: Feed, care: int, view: ModelView | None = None) -> None:
         """`care` multiplies the rounds of timing. Without a `view`, every net is taken for a whole model."""
-        self.engine = replace(engine, rebatched=frozenset(), lean=loaded.bytes > 2 * SETTINGS.memory)
+        self.engine = replace(engine, rebatched=frozenset(), skip_prepacking=loaded.bytes > 2 * SETTINGS.memory)
         self._loaded = loaded
         self._feed = feed
         self._care = care

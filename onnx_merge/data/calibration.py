@@ -7,7 +7,7 @@ from math import prod
 from ..arrays import generator
 from ..runtime.samples import Block, Samples
 from ..settings import SETTINGS
-from .synthetic.echo import Echo
+from .synthetic.echo import AutoencoderFeedback
 from .synthetic.levels import infer_levels
 from .synthetic.synthesis import Synthesiser
 
@@ -117,7 +117,7 @@ def calibrate(
     else:
         _synthesise(data, synthesiser, request, family_size)
 
-    echo = Echo.find(synthesiser) if has_few_tests else None
+    echo = AutoencoderFeedback.find(synthesiser) if has_few_tests else None
     if echo:
         _use_echoes(data, echo)
     data.fitting = data.fitting[generator(request.seed, "order").permutation(len(data.fitting))]
@@ -163,7 +163,7 @@ def _synthesise(data: Calibration, synthesiser: Synthesiser, request: SampleRequ
         data.fitting = synthesiser.draw(total, "fitting")
 
 
-def _use_echoes(data: Calibration, echo: Echo) -> None:
+def _use_echoes(data: Calibration, echo: AutoencoderFeedback) -> None:
     """Replace the synthetic samples of an autoencoder by its own outputs for them.
 
     Some noise stays in the fit, since an anomaly detector must also go on failing to rebuild odd inputs.

@@ -30,7 +30,7 @@ def originals(samples: Samples) -> Array:
     """Return, for each sample, the position of the first one that it is a copy of; its own if there is none."""
     result = np.arange(len(samples))
     position_of = {item: position for position, item in enumerate(samples.items)}
-    for group in samples.alike():
+    for group in samples.grouped_by_shape():
         positions = np.array([position_of[item] for item in group.items])
         result[positions] = positions[_first_near_duplicates(_fingerprints(group))]
     return result

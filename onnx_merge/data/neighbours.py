@@ -17,7 +17,7 @@ def neighbours(anchors: Samples, others: Samples, rng: np.random.Generator) -> S
     The `others` supply what is blended in, so each shape of the anchors must occur among them.
     """
     pools = {}
-    for pool in others.alike():
+    for pool in others.grouped_by_shape():
         block, _ = pool.items[0]
         pools[_shape_key(block)] = pool
     positions_by_shape: dict[object, list[int]] = {}

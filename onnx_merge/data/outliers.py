@@ -60,7 +60,7 @@ def _read_table(samples: Samples, name: str, size: int, is_tabular: bool) -> Arr
 
     `size` is the number of values in the largest sample.
     """
-    chunk_size = max(CHUNK_VALUES // size, 1) if len(samples.alike()) == 1 else 1
+    chunk_size = max(CHUNK_VALUES // size, 1) if len(samples.grouped_by_shape()) == 1 else 1
     chunks = []
     for start in range(0, len(samples), chunk_size):
         chunk = samples[start : start + chunk_size]

@@ -19,7 +19,7 @@ from ..settings import SETTINGS
 from .classes import answers, class_shares, inverted, is_rare
 from .identify import identify
 from .judges import JudgedNet
-from .pairing import MARK
+from .pairing import JUDGED_SUFFIX
 from .parts import Part
 from .task import fair_share, probabilities, read
 
@@ -213,6 +213,6 @@ def _too_few(part: Part, scarce: list[int], class_count: int, fitted: bool) -> s
         which = f"each of {len(scarce):,} {'classes' if is_class else 'columns'}"
     remedy = "it was protected in the fit, and checked" if fitted else "it was checked"
     return (
-        f"too few held-out samples show {which} of '{part.name.removesuffix(MARK)}' to vouch for its score; "
+        f"too few held-out samples show {which} of '{part.name.removesuffix(JUDGED_SUFFIX)}' to vouch for its score; "
         f"{remedy} on variations of the nearest samples"
     )

@@ -14,7 +14,7 @@ from .classes import ClassJudge, Shortfall
 from .distance import Distance
 from .judge import Judge
 from .judges import Judges
-from .score import LUCK, Drop, Scorer
+from .score import SEARCH_MARGIN, Drop, Scorer
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Evaluator:
         if limits.single_drop:
             shortfalls = gate.column_shortfalls(judges.validation.distance(model)) if judges.task.columns else []
             shortfalls += judges.validation_classes.shortfalls(model)
-            excess = max(excess, LUCK * gate.single_excess(shortfalls, limits.single_drop))
+            excess = max(excess, SEARCH_MARGIN * gate.single_excess(shortfalls, limits.single_drop))
         if limits.max_error is not None and math.isfinite(limits.max_error):
             error = judges.validation.distance(model).error
             excess = max(excess, gate.error_excess(error, limits.max_error))

@@ -25,7 +25,7 @@ from ..graph.core.net import Net
 from ..settings import SETTINGS
 from .classes import Shortfall
 from .distance import Distance, Ratio
-from .pairing import MARK
+from .pairing import JUDGED_SUFFIX
 from .parts import Part
 from .reference import Reference
 from .task import Task, Values, read
@@ -175,7 +175,7 @@ def single_objection(shortfalls: Sequence[Shortfall], limit: float, inputs: str 
     if worst is None or worst.lost <= limit:
         return None
     reason = (
-        f"{worst.what} of '{worst.part.removesuffix(MARK)}' fell by an estimated {min(worst.lost, 1):.1%}{inputs}, "
+        f"{worst.what} of '{worst.part.removesuffix(JUDGED_SUFFIX)}' fell by an estimated {min(worst.lost, 1):.1%}{inputs}, "
         f"over the limit of {limit:.0%} for any one output or class"
     )
     return Objection(reason, worst.lost / limit)

@@ -22,7 +22,7 @@ from .detections import Detections, suppressions
 from .distance import Distance
 from .identify import identify
 from .judge import Judge
-from .pairing import MARK, Pairing, pair_up
+from .pairing import JUDGED_SUFFIX, Pairing, pair_up
 from .parts import Part, describe_ends
 from .reference import Reference
 from .second_stage import SecondStage, judge_second_stage
@@ -85,7 +85,7 @@ def pair_models(view: ModelView, parts: list[Part], other: Structure, feed: Feed
 
 def _as_its_layer_writes_it(view: ModelView, part: Part) -> Part:
     """Complete the description of an output. Only the working net shows which layer writes it."""
-    name = view.working_name(part.name.removesuffix(MARK))
+    name = view.working_name(part.name.removesuffix(JUDGED_SUFFIX))
     if part.link or not name or name not in view.structure.seen.shape:
         return part
     (known,) = describe_ends(view.structure, [name])

@@ -36,7 +36,7 @@ class LabelledSamples:
 
     def __init__(self, runner: Runner, net: Net, labels: Labels, samples: Samples) -> None:
         """Run the original `net` on those of the `samples` that have any of the `labels`."""
-        groups = Samples(item for item in samples.items if item in labels.of).alike()
+        groups = Samples(item for item in samples.items if item in labels.of).grouped_by_shape()
         if not groups:
             raise DataError(f"only {len(labels.of):,} samples have a label, too few to hold some out; label more")
         batches = [batch for group in groups for batch in runner.batches(group)]

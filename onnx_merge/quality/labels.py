@@ -15,7 +15,7 @@ from ..runtime.runner import Runner
 from ..runtime.samples import Batch, Block, Samples
 from ..settings import SETTINGS
 from . import chance, class_names
-from .pairing import MARK
+from .pairing import JUDGED_SUFFIX
 from .parts import Part
 from .readings import NO_LABEL, LabelInterpreter, Reading
 from .reference import Reference
@@ -159,4 +159,4 @@ def _output_after(net: Net, name: str, parts: list[Part]) -> str:
 def _own_name(net: Net, name: str) -> str:
     """Return the model's own name for a value, also if `name` is the copy that `pair_up` added."""
     node = net.source(name)
-    return node.inputs[0] if node and MARK in name else name
+    return node.inputs[0] if node and JUDGED_SUFFIX in name else name

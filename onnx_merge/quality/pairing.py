@@ -22,7 +22,7 @@ from ..runtime.samples import Batch
 from .parts import Part, describe_ends
 from .verify import COUNTING
 
-MARK = "/onnx_merge_judged"  # ends the names of the parts, which both nets are given
+JUDGED_SUFFIX = "/onnx_merge_judged"  # ends the names of the parts, which both nets are given
 SUM_TOLERANCE = 2e-3  # how far from 1 rounding may take a sum of probabilities
 
 NamePair = tuple[str, str]  # a value of the first model, and its counterpart in the second
@@ -66,7 +66,7 @@ def pair_up(first: Structure, second: Structure, parts: list[Part], engine: Engi
     for name, other_name in pairs:
         for run in runs[name]:
             stem = name if run.channels is None else f"{name}[{run.channels[0]}:{run.channels[-1] + 1}]"
-            shared_name = pairing.net.fresh_name(stem + MARK)
+            shared_name = pairing.net.fresh_name(stem + JUDGED_SUFFIX)
             _expose(pairing.net, name, run, shared_name)
             _expose(pairing.other, other_name, run, shared_name)
             pairing.parts.append(replace(run.part, name=shared_name))

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..arrays import Array
-from ..errors import DataError, UsageError, callers
+from ..errors import DataError, UsageError, call_user_code
 from ..graph.core.net import Net
 from ..runtime.engine import Session
 from ..runtime.runner import Runner
@@ -28,7 +28,7 @@ from .labels import Labels
 TWO_IN_THREE = 0.43  # standard deviations: a normal variable stays under this two times in three
 # A model that is planned for just the limit would fail every other verdict. So the search widens the verdict's margin
 # for sampling noise by this factor.
-LUCK = 1 + TWO_IN_THREE / SETTINGS.doubt
+SEARCH_MARGIN = 1 + TWO_IN_THREE / SETTINGS.doubt
 UNSEEN = 3  # ruined samples added to a variance, so that a flawless run has the bound of the exact binomial
 LEAST_TESTED = 4  # samples; fewer give no score at all
 FULL_USE = 6  # a model that uses up the limit takes about this many times the samples that a flawless one does
@@ -90,7 +90,7 @@ class Estimated:
         """Return the estimated drop on the validation samples, and a bound with the margin of the test samples."""
         drop, high = self._points(self._validation.distance(net))
         noise_ratio = (self._validation.samples / self._test.samples) ** 0.5
-        return drop, drop + LUCK * (high - drop) * noise_ratio
+        return drop, drop + SEARCH_MARGIN * (high - drop) * noise_ratio
 
     def _points(self, distance: Distance) -> tuple[float, float]:
         """Return the estimated drop and its upper bound, in points."""
@@ -132,7 +132,7 @@ class Custom:
                 feed = {session.inputs[0]: feed}
             return list(session.run(feed).values())
 
-        score = callers(self._function, run)
+        score = call_user_code(self._function, run)
         if not isinstance(score, Real | np.ndarray) or np.asarray(score).size != 1:
             raise UsageError(f"score must return one number, not {type(score).__name__}")
         return float(np.asarray(score).item())
@@ -175,7 +175,7 @@ class Measured:
         lost, squares = self._validation.expected_losses(self._validation.outputs(net))
         drop = float(lost.mean())
         variance = float(squares.mean()) - drop**2
-        return drop, drop + LUCK * self._margin(variance)
+        return drop, drop + SEARCH_MARGIN * self._margin(variance)
 
     @cached_property
     def _validation(self) -> LabelledSamples:

@@ -15,7 +15,7 @@ from ..errors import GateError, ModelError
 from ..graph.core.net import Net
 from ..graph.units.student import Student
 from ..runtime.engine import RunError, Session
-from ..subgraphs.routes import resized
+from ..runtime.resizing import resized
 from .outputs import floats, jittered_runs
 
 WEIGHT_NOISE = 0.005  # each way: the pair then differs about as int8 does from float

@@ -117,7 +117,7 @@ def find_values_without_gradient(structure: Structure, runner: Runner, task: Tas
     """Return the values at which the backward pass stops short of a layer, each with the op that has no gradient."""
     layer_outputs = [layer.output for layer in structure.layers.values() if layer.affine]
     outputs = [part.name for part in task.parts]
-    return Backward(runner.engine, structure.net, outputs, layer_outputs).gaps(runner.example)
+    return Backward(runner.engine, structure.net, outputs, layer_outputs).values_without_gradient(runner.example)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def endless_shards(fitting: Fitting, teacher: Net, student: Net, schedule: Sched
     """
     runner = fitting.runner
     names = fitting.loss.value_names
-    session = replace(runner.engine, lean=True).part(teacher, teacher.upstream(names), runner.example, names)
+    session = replace(runner.engine, skip_prepacking=True).part(teacher, teacher.upstream(names), runner.example, names)
 
     def make_shard(pair: tuple[Samples, Samples], rng: np.random.Generator) -> Feed:
         samples, partners = pair
@@ -72,7 +72,7 @@ def _unstacked(x: Array) -> Array:
 
 def _batches_with_partners(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[tuple[Samples, Samples]]:
     """Yield batches of `size` samples of one shape, each with as many random ones to be mixed in, epoch after epoch."""
-    groups = samples.alike()
+    groups = samples.grouped_by_shape()
     lengths = [_token_counts(group) if size > 1 else None for group in groups]
     while True:
         batches = []

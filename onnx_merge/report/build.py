@@ -27,7 +27,7 @@ from ..planning.widths import Widths
 from ..quality import figures, gate
 from ..quality.evaluator import Verdict
 from ..quality.judge import Judge
-from ..quality.pairing import MARK
+from ..quality.pairing import JUDGED_SUFFIX
 from ..quality.task import Task
 from ..quality.verify import Verified
 from ..runtime.layerwise import LayerwiseRunner
@@ -164,7 +164,7 @@ def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration,
     report.inputs = inputs(data, real)
     report.score = verdict.score
     report.error = verdict.distance.error
-    report.output_errors = {name.replace(MARK, ""): error for name, error in verdict.distance.errors.items()}
+    report.output_errors = {name.replace(JUDGED_SUFFIX, ""): error for name, error in verdict.distance.errors.items()}
     if report.lossless:
         return
     report.task = task.name
@@ -174,7 +174,7 @@ def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration,
         report.agreement = verdict.distance.agreement
         report.estimated_drop, _ = gate.estimated_drop(task, verdict.distance)
         if verdict.weakest:
-            report.weakest = replace(verdict.weakest, part=verdict.weakest.part.replace(MARK, ""))
+            report.weakest = replace(verdict.weakest, part=verdict.weakest.part.replace(JUDGED_SUFFIX, ""))
 
 
 def add_figures(report: Report, judge: Judge, net: Net, real: Samples | None) -> None:

@@ -66,7 +66,7 @@ class Engine:
     provider: str = CPU
     threads: int = 1
     rebatched: frozenset[str] = frozenset()  # outputs of the Reshape nodes whose literal batch of 1 is read as "any"
-    lean: bool = False  # onnxruntime makes no second, packed copy of the weights
+    skip_prepacking: bool = False  # onnxruntime makes no second, packed copy of the weights
     pooled: bool = True  # a session keeps its working memory between runs
 
     @classmethod
@@ -132,7 +132,9 @@ class Engine:
         options.enable_cpu_mem_arena = self.pooled
         options.enable_mem_pattern = self.pooled
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would starve BLAS
-        options.add_session_config_entry("session.disable_prepacking", "1" if self.lean or not optimise else "0")
+        options.add_session_config_entry(
+            "session.disable_prepacking", "1" if self.skip_prepacking or not optimise else "0"
+        )
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         return options

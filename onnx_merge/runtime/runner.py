@@ -24,7 +24,7 @@ class Runner:
 
     engine: Engine
     example: Feed  # the sample that the net was observed on
-    stacks: bool  # whether `engine` can run several samples at once
+    can_batch: bool  # whether `engine` can run several samples at once
     elements: list[int]  # the size of each computed value, for one sample
     dynamic: Mapping[str, set[int]]  # the dynamic axes of each value
     cost: float  # of one sample's forward pass, as `Effort` counts it
@@ -32,7 +32,7 @@ class Runner:
     @property
     def backward_size(self) -> int:
         """How many samples a backward pass takes at once, since it holds all their values."""
-        if not self.stacks:
+        if not self.can_batch:
             return 1
         return max(1, SETTINGS.memory // (BACKWARD_BYTES_PER_ELEMENT * sum(self.elements)))
 
@@ -41,7 +41,7 @@ class Runner:
 
         With `trim`, samples of similar length go together, and padding that they all have is not computed.
         """
-        size = self._forward_size(most) if self.stacks and samples.stackable else 1
+        size = self._forward_size(most) if self.can_batch and samples.stackable else 1
         if not trim or real_tokens(self.example) is None:
             return samples.batches(size)
         if size > 1:
@@ -59,7 +59,7 @@ def _sorted_by_length(samples: Samples, window: int) -> Samples:
     """Sort each `window` consecutive samples by their number of real tokens."""
     result = Samples([])
     for start in range(0, len(samples), window):
-        for group in samples[start : start + window].alike():
+        for group in samples[start : start + window].grouped_by_shape():
             mask = real_tokens(group.feed())
             if mask is None:
                 result += group

@@ -79,7 +79,7 @@ class Samples:
         blocks = {block for block, _ in self.items}
         return all(shape[:1] == (1,) for block in blocks for shape in block.shapes.values())
 
-    def alike(self) -> list[Samples]:
+    def grouped_by_shape(self) -> list[Samples]:
         """Split the samples into groups that have the same shapes."""
         groups: dict[object, list[SampleKey]] = {}
         for item in self.items:
@@ -113,7 +113,7 @@ class Samples:
         """
         batches = []
         turns = []  # for each batch, the share of its shape's samples that lies before its middle
-        for group in self.alike():
+        for group in self.grouped_by_shape():
             for start in range(0, len(group), size):
                 part = group[start : start + size]
                 batches.append(Batch(len(part), partial(_prepared_feed, part, prepare), part.items))

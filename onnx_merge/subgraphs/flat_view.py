@@ -103,7 +103,7 @@ class FlatView(ModelView):
 
     def model_runner(self, runner: Runner) -> Runner:
         """Samples go one at a time, since a whole batch takes the same branch."""
-        return replace(runner, engine=self.engine, stacks=False)
+        return replace(runner, engine=self.engine, can_batch=False)
 
     @cached_property
     def check_feeds(self) -> list[Feed]:

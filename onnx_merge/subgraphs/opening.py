@@ -72,7 +72,7 @@ def make_view(
 def _side_by_side(flat: Flat, routes: Routes, model_inputs: list[Input]) -> tuple[list[Input], Feed]:
     """Return the inputs of the flat net, and a feed for them that holds the example of each route."""
     inputs = []
-    feed = {}
+    feed: Feed = {}
     for number, route in enumerate(routes.found):
         inputs += [replace(spec, name=flat.input(spec.name, number)) for spec in model_inputs]
         feed |= {flat.input(name, number): x for name, x in route.example.items()}

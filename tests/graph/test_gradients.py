@@ -115,7 +115,7 @@ def test_the_backward_pass_stops_at_an_op_without_a_gradient(op, opset):
     model.opset_import.append(helper.make_opsetid("local", 1))
     found = backward(model, roots)
     seed = normal(1, 3, 8)
-    assert {name: node.op for name, node in found.gaps(roots).items()} == {"h": op}
+    assert {name: node.op for name, node in found.values_without_gradient(roots).items()} == {"h": op}
     gradients, _ = found.run(roots | {"y/seed": seed})
     assert not gradients["x"].any()
     assert (gradients["b"] == seed).all()
@@ -125,7 +125,9 @@ def test_the_backward_pass_stops_at_quantised_values():
     model, roots = prepared(
         "h = Tanh(x) q = QuantizeLinear(h, S) y = DequantizeLinear(q, S)", 13, {"x": (3,), "S": 0.1}
     )
-    assert {name: node.op for name, node in backward(model, roots).gaps(roots).items()} == {"h": "QuantizeLinear"}
+    assert {name: node.op for name, node in backward(model, roots).values_without_gradient(roots).items()} == {
+        "h": "QuantizeLinear"
+    }
 
 
 def test_output_that_no_root_affects():

@@ -149,8 +149,8 @@ def test_small_layers_run_the_same_kernels_from_a_smaller_file():
     written, _ = Run(model, normal(100, 5), timed=True).written()
     assert kernels(written) == kernels(model)
     assert written.ByteSize() < 0.7 * model.ByteSize()
-    counted = census.params(analyse(load(written).net, Engine(), Options()).structure)
-    assert counted == census.params(analyse(load(model).net, Engine(), Options()).structure) + 400 + 3  # the steps
+    counted = census.params(analyse(load(written).net, Engine(), Options()).view)
+    assert counted == census.params(analyse(load(model).net, Engine(), Options()).view) + 400 + 3  # the steps
 
 
 def test_a_large_bias_survives_beside_almost_no_weights():

@@ -46,7 +46,7 @@ def test_exact_without_merges_and_for_identical_tokens(case):
     shares = found.shares(level)
     left = sum(cost.node_macs(structure.seen, node) * shares.get(key, 1) for key, node in structure.net.nodes.items())
     assert cost.macs(after).whole == pytest.approx(left + found.added(level))
-    assert not Backward(Engine(), net, ["y"], ["x0"]).gaps(twins(2, tokens))
+    assert not Backward(Engine(), net, ["y"], ["x0"]).values_without_gradient(twins(2, tokens))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

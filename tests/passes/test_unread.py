@@ -53,7 +53,7 @@ def test_exact_at_any_size(case):
     narrowed = export(narrow(net, after, alive)).whole()
     assert run(narrowed, feed)[0].shape == (2, 5)
     if form != "masked":
-        assert not Backward(Engine(), net, ["y"], ["x0"]).gaps(feed)
+        assert not Backward(Engine(), net, ["y"], ["x0"]).values_without_gradient(feed)
 
 
 @pytest.mark.parametrize("ending", ["mean", "patches", "all"])

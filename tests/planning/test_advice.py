@@ -7,7 +7,7 @@ import pytest
 from tasks import FRESH, X, curves, fitted
 
 from onnx_merge import GateError, compress
-from onnx_merge.quality.evaluator import Evaluator
+from onnx_merge.quality.evaluator import Evaluator, LossLimits
 
 MODEL = fitted(curves(FRESH, 3))
 QUICK = {"effort": "quick", "threads": 1}
@@ -37,7 +37,7 @@ def test_against_a_limit_a_bolder_candidate_is_tried_only_after_the_milder_has_p
         seen.append(net)
         return SimpleNamespace(refusal=net in refused)
 
-    evaluator = SimpleNamespace(_limits=SimpleNamespace(sampled_drop=1), verdict=verdict)
+    evaluator = SimpleNamespace(_limits=LossLimits(max_drop=1), verdict=verdict)
     result, _ = Evaluator.choose(evaluator, [SimpleNamespace(final=name) for name in "abc"])
     assert (result.final, "".join(seen)) == (chosen, tried)
 

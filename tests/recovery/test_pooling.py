@@ -2,11 +2,11 @@
 
 from helpers import build
 
-from onnx_merge.analysis.model import analyse
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.recovery.pooling import in_order
 from onnx_merge.runtime.engine import Engine
+from onnx_merge.tracing import analyse
 
 
 def test_an_omitted_output_does_not_make_a_shared_weight_depend_on_itself():

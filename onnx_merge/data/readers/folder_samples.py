@@ -11,8 +11,8 @@ from ...errors import DataError
 from ...graph.core.inputs import Input
 from . import images
 from .array_files import load_arrays
-from .fit import Extent, as_named_arrays, fit_to_inputs
 from .folder import FolderContents, list_contents
+from .input_shapes import Extent, as_named_arrays, fit_to_inputs
 from .preprocessor_config import ImageOverrides, find_recipe
 from .reservoir import Reservoir
 from .source import Source

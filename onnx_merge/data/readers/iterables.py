@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Lazy
-from ...errors import DataError, callers
+from ...errors import DataError, call_user_code
 from ...graph.core.inputs import Input
-from .fit import as_named_arrays
+from .input_shapes import as_named_arrays
 from .reservoir import Reservoir
 from .source import Source
 
@@ -65,9 +65,9 @@ def _unfinished_source(reservoir: Reservoir, limit: int, label_count: int | None
 
 def _feeds_with_origins(data: Any) -> Iterator[tuple[str, dict[str, Lazy]]]:
     """Yield what messages call each feed, and its arrays. Exceptions of the caller's own code reach the caller."""
-    feeds = _reader_feeds(data) if hasattr(data, "get_next") else callers(iter, data)
+    feeds = _reader_feeds(data) if hasattr(data, "get_next") else call_user_code(iter, data)
     for number in itertools.count():
-        feed = callers(next, feeds, _EXHAUSTED)
+        feed = call_user_code(next, feeds, _EXHAUSTED)
         if feed is _EXHAUSTED:
             return
         yield f"feed {number}", as_named_arrays(feed)

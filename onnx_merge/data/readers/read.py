@@ -21,8 +21,8 @@ from ..tables import csv_file
 from ..tables.numeric_table import read_numeric_table
 from .array_files import load_arrays
 from .file_errors import reading
-from .fit import DataBlock, as_named_arrays, fit_to_inputs
 from .folder_samples import read_folder
+from .input_shapes import DataBlock, as_named_arrays, fit_to_inputs
 from .iterables import read_iterable
 from .preprocessor_config import ImageOverrides
 from .source import Source

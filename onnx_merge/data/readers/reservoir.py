@@ -6,7 +6,7 @@ import numpy as np
 
 from ...arrays import Array, Feed, Lazy, Store
 from ...graph.core.inputs import Input
-from .fit import DataBlock, Extent, fit_to_inputs
+from .input_shapes import DataBlock, Extent, fit_to_inputs
 
 # A reservoir grows to so many times its size before it drops samples, so that it need not do so for every feed.
 SLACK = 1.25

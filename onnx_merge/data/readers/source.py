@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..labels.values import LabelList
 from ..tables.columns import Column
-from .fit import DataBlock, Extent
+from .input_shapes import DataBlock, Extent
 
 
 @dataclass

@@ -17,7 +17,7 @@ from ...graph.core.inputs import Input
 from ...runtime.masks import is_mask
 from .. import tokens
 from . import positions, sidecars
-from .fit import DataBlock, Extent, fit_to_inputs
+from .input_shapes import DataBlock, Extent, fit_to_inputs
 from .sidecars import JsonObject
 from .text import Text
 

@@ -19,7 +19,7 @@ from .synthesis import Synthesiser
 TRIAL_SAMPLES = 32  # enough to show whether the model rebuilds its own outputs
 
 
-class Echo:
+class AutoencoderFeedback:
     """Feeds an autoencoder's output back as its input. Call it on samples to make them like the real inputs."""
 
     def __init__(self, synthesiser: Synthesiser, input_name: str, output_name: str) -> None:
@@ -30,7 +30,7 @@ class Echo:
         self._store = Store()
 
     @classmethod
-    def find(cls, synthesiser: Synthesiser) -> Echo | None:
+    def find(cls, synthesiser: Synthesiser) -> AutoencoderFeedback | None:
         """Return the feedback for a model that is an autoencoder, and None for any other.
 
         It is one if an output does not copy noise, but nearly copies itself when it is fed back as an input.

@@ -8,7 +8,7 @@ import numpy as np
 from ...arrays import Array, Feed
 from ...graph.core.inputs import Input
 from .. import tokens
-from ..readers.fit import check_size
+from ..readers.input_shapes import check_size
 
 # Sizes to try for dynamic axes, the likeliest first.
 IMAGE_CHANNELS = (3, 1)

@@ -120,7 +120,7 @@ class Synthesiser:
         rng = generator(self.seed, purpose)
         max_noise = NOISE_SCALE / max(len(real), MIN_SAMPLES_FOR_NOISE) ** 0.5
         result = Samples([])
-        for group in real.alike():
+        for group in real.grouped_by_shape():
             group_count = count * len(group) // len(real)
             result += self._in_chunks(group_count, partial(self._noisy_variations, group, max_noise, rng))
         return result

@@ -168,7 +168,7 @@ class Tracer:
         return stored_floats < prod(self.seen.shape[name])
 
     def want(self, node: Node, index: int, labels: Array) -> None:
-        """Ask for labels on an input that broadcasts against `labels`, if it is a table by head; see ops/tables.py.
+        """Ask for labels on an input that broadcasts against `labels`, if it is a table by head; see ops/head_tables.py.
 
         A table along the last axis is left alone: it holds the angles or positions that all heads share.
         """
