@@ -31,7 +31,8 @@ from onnx_merge.methods.adam import Adam
 from onnx_merge.options import Options
 from onnx_merge.quality.task import Task
 from onnx_merge.recovery.distil import _schedule
-from onnx_merge.recovery.loss import Loss, Term
+from onnx_merge.recovery.loss import Loss
+from onnx_merge.recovery.loss_term import LossTerm
 from onnx_merge.recovery.weights import Weights
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.gradient import Backward
@@ -141,7 +142,7 @@ def ours(model: onnx.ModelProto, x: np.ndarray, pool: Executor) -> tuple[Step, i
     sizes = [net.array(layer.weight_name(net)).size for layer in layers]
     plan = _schedule(0, runner, 4 * runner.cost, Effort.update(sizes))
     weights, workers = Weights(runner.engine, net, layers, runner.batches(found.real)), min(THREADS, plan.shards)
-    loss = Loss(Task("regression", [part]), {part.name: Term(part, 1.0)})
+    loss = Loss(Task("regression", [part]), {part.name: LossTerm(part, 1.0)})
     engine = replace(runner.engine, threads=THREADS // workers)
     backward = Backward(engine, weights.net, [part.name], list(weights.views), loss.seed)
     target = np.zeros((plan.size, *found.structure.seen.shape[part.name][1:]), np.float32)
