@@ -12,20 +12,20 @@ from ..graph.core.net import RANDOM_OPS, Node
 from ..graph.layers.entry import table_size
 from ..graph.layers.kernels import kernel_of
 from ..graph.layers.readers import embeddings
+from ..graph.ops import Trait, op_types
 from ..graph.units.groups import Structure
 from ..graph.units.tracer import varying
 
-# Ops that read class scores.
-_CLASSIFYING = {"Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ZipMap"}
+_CLASSIFYING = op_types(Trait.CLASSIFIES)
 # Ops whose input is judged in the place of their result.
 _DECIDING = _CLASSIFYING | RANDOM_OPS | {"ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
-# Ops that rearrange values and keep their meaning.
-_MOVING = {"Identity", "Dropout", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Resize"}
+# Ops that rearrange values and keep their meaning, as a Resize does too where it interpolates.
+_MOVING = op_types(Trait.COPIES | Trait.REGROUPS | Trait.TRANSPOSES) | {"Resize"}
 # Ops that turn a layer's results into outputs, such as a detector's boxes.
-_DECODING = _MOVING | {"Slice", "Split", "Gather", "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Clip"}
+_DECODING = _MOVING | op_types(Trait.PICKS) | {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Clip"}
 # Ops that probabilities may pass on their way to a threshold.
-_CARRYING = _MOVING | {"Slice", "Split", "Concat", "Gather", "GatherND", "GatherElements", "Mul", "ReduceMax", "TopK"}
-_COMPARING = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_CARRYING = _MOVING | op_types(Trait.PICKS) | {"Concat", "GatherND", "GatherElements", "Mul", "ReduceMax", "TopK"}
+_COMPARING = op_types(Trait.COMPARES)
 _POOLING = {"GlobalAveragePool", "GlobalMaxPool", "ReduceMean"}
 # Ops after which a layer's results may still be class scores.
 _KEEPING_SCORES = _MOVING | _POOLING | {"Relu"}
@@ -170,7 +170,7 @@ class _GraphTail:
         decided: set[str] = set()  # the results of decisions, and all that is computed from them
         decided_from: list[str] = []
         for node in self._net.upstream(self._net.outputs):
-            if node.op in ("Shape", "Size") or self._learned.isdisjoint(node.reads):
+            if node.op in op_types(Trait.READS_SHAPE) or self._learned.isdisjoint(node.reads):
                 continue
             self._learned.update(node.outputs)
             if node.key in self._before_layers:

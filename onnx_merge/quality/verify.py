@@ -10,6 +10,7 @@ from ..costs.timer import Timer
 from ..errors import ModelError
 from ..graph.core.export import Parts, export
 from ..graph.core.net import Net, subgraphs
+from ..graph.ops import Trait, op_types
 from ..graph.units.groups import Structure
 from ..graph.units.growth import excess
 from ..graph.units.student import Student
@@ -20,19 +21,9 @@ from ..runtime.samples import Batch
 from .outputs import difference, jittered_runs, shapes, tensors
 from .sizes import check_sizes, on_inputs
 
-# The sizes of these ops' outputs follow the values of their inputs.
-COUNTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique", "Loop", "If"}
-# The least change of an input can make the outputs of these jump.
-DISCONTINUOUS = {
-    "ArgMax",
-    "ArgMin",
-    "TopK",
-    "NonMaxSuppression",
-    "NonZero",
-    "Round",
-    "DynamicQuantizeLinear",
-    "QuantizeLinear",
-}
+# The sizes of these ops' outputs follow the values of their inputs, which steer a Loop or an If.
+COUNTING = op_types(Trait.SELECTS) | {"Loop", "If"}
+_DISCONTINUOUS = op_types(Trait.DISCONTINUOUS)
 # Tolerances, relative to an output's norm:
 EXACT = 0.005  # for an exact edit in 32 bits
 LOOSE = 0.05  # for one in 16 bits, and between two ways to run one net
@@ -102,7 +93,7 @@ def _steady_outputs(structure: Structure, net: Net) -> list[str]:
     return [
         name
         for name in _repeatable_outputs(net)
-        if structure.seen.is_float(name) and not any(node.op in DISCONTINUOUS for node in net.upstream([name]))
+        if structure.seen.is_float(name) and not any(node.op in _DISCONTINUOUS for node in net.upstream([name]))
     ]
 
 
@@ -120,7 +111,7 @@ def _unlearned_outputs(structure: Structure) -> list[str]:
     learned = {name for name in structure.seen.dtype if structure.seen.is_float(name)}  # or computed from such
     decided: set[str] = set()  # values after a decision, whose sizes may follow it
     for node in net.nodes.values():
-        if node.op in ("Shape", "Size") and node.inputs[0] not in decided:
+        if node.op in op_types(Trait.READS_SHAPE) and node.inputs[0] not in decided:
             continue
         if any(subgraphs(node.proto)) or not learned.isdisjoint(node.reads):
             learned.update(node.outputs)

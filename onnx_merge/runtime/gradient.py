@@ -12,7 +12,7 @@ import numpy as np
 
 from ..arrays import Array, Feed, Lazy
 from ..graph.core.net import Net, Node
-from ..graph.ops import is_quantised, op_of
+from ..graph.ops import Trait, is_quantised, op_of, op_types
 from ..graph.ops.tape import GradientRule, NoGradient, Tape
 from ..graph.rewrites.lift import lift, single
 from ..graph.shapes.selection import selecting, selection_depths
@@ -25,7 +25,6 @@ Seed = Callable[[Tape, str], str]
 
 MAX_CACHED_GRAPHS = 16  # each holds a session; the one that was used longest ago is dropped
 MAX_FIXED_SIZE = 64  # gradient rules read constants up to this many elements, such as axes and pads
-_SHAPE_OPS = ("Shape", "Size")  # their outputs do not depend on their input's values
 
 
 def fed_seed(tape: Tape, name: str) -> str:
@@ -156,7 +155,7 @@ class Backward:
 
 def _value_reads(node: Node) -> tuple[str, ...]:
     """Return those inputs of a node whose values, and not just their shape or type, affect its outputs."""
-    if node.op in _SHAPE_OPS:
+    if node.op in op_types(Trait.READS_SHAPE):
         return ()
     if node.op == "CastLike":
         return node.reads[:1]

@@ -9,7 +9,7 @@ from onnx import helper
 from ..arrays import Array, Feed, Lazy, Store, is_float
 from ..graph.core.inputs import Input
 from ..graph.core.net import Net, Node, subgraphs
-from ..graph.ops import is_quantised
+from ..graph.ops import Trait, has_trait, is_quantised
 from ..graph.shapes.observed import Observed
 from ..graph.shapes.proof import prove
 from ..graph.units.groups import Structure
@@ -102,7 +102,7 @@ def _find_dependence(net: Net) -> _Dependence:
     constants = {name for name, weight in net.stored.items() if not _is_quantised_weight(weight)} - net.defaults
     on_input_values = {value.name for value in net.inputs} | net.defaults
     for node in net.nodes.values():
-        reads_only_sizes = node.op in ("Shape", "Size") and not node.domain
+        reads_only_sizes = has_trait(node, Trait.READS_SHAPE)
         reads_input_values = not reads_only_sizes and not on_input_values.isdisjoint(node.reads)
         if net.is_random(node) or reads_input_values:
             on_input_values.update(node.outputs)

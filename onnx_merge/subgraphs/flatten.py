@@ -18,6 +18,7 @@ from ..graph.core.builder import Builder
 from ..graph.core.defaults import assemble
 from ..graph.core.names import Namer, renamed
 from ..graph.core.net import Net, Node, captured, defined, nested
+from ..graph.ops import REFUSAL_KEY
 from . import loops
 from .tree import Scope, ScopeTree
 
@@ -47,7 +48,6 @@ class Flat:
         routes: For each route, `[scopes]`: how often each scope runs on it.
         copies: The copies of the scopes, in the order in which they begin.
         model_names: For each value that the model has too, its name there, by its flat name.
-        pins: For each node that only keeps some widths as they are, why it does, by its name in quotes.
         steering: Each If or Loop, with the flat name of a condition or trip count that steers it.
     """
 
@@ -57,7 +57,7 @@ class Flat:
         self.builder = Builder(tree.net.opset, "onnx_merge_flat")
         self.copies: list[ScopeCopy] = []
         self.model_names = {name: name for name in tree.constant}
-        self.pins: dict[str, str] = {}
+        self._pin_count = 0
         self.steering: list[tuple[Node, str]] = []
         self._total_runs = np.sum(routes, 0)  # of each scope, on all routes together
         self._copy_counts: Counter[Scope] = Counter()
@@ -222,11 +222,13 @@ class Flat:
         tensors = [name for name in dict.fromkeys(names) if name and name not in self._sequences]
         if not tensors:
             return
-        stem = f"onnx_merge_pin{len(self.pins)}"
+        stem = f"onnx_merge_pin{self._pin_count}"
+        self._pin_count += 1
         sizes = [helper.make_node("Size", [name], [f"{stem}/{index}"]) for index, name in enumerate(tensors)]
         body = helper.make_graph(sizes, stem, [], [helper.make_tensor_value_info(f"{stem}/0", TensorProto.INT64, [])])
-        self.builder.nodes.append(helper.make_node("If", [HIDDEN], [stem], then_branch=body, else_branch=body))
-        self.pins[f"'{stem}'"] = reason
+        pin = helper.make_node("If", [HIDDEN], [stem], then_branch=body, else_branch=body)
+        pin.metadata_props.add(key=REFUSAL_KEY, value=reason)
+        self.builder.nodes.append(pin)
 
 
 def _suffix(copy_number: int) -> str:

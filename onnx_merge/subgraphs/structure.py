@@ -34,7 +34,6 @@ class FlatStructure(Structure):
         self._copy_of = self._locate_nodes()
         mean_runs = self._shares @ np.array(flat.routes)
         self._unreached_scopes = [scope for scope in flat.tree.scopes if not mean_runs[scope.index]]
-        self._explain_pins()
 
         layers = [*self.layers.values(), *embeddings(self)]
         weights = {layer: set(self.net.stored_behind(layer.weight_name(self.net))) for layer in layers}
@@ -54,14 +53,6 @@ class FlatStructure(Structure):
                 by_key[key] = located[0]
                 by_value |= {name: located[0] for name in node.reads if name not in self.flat.model_names}
         return by_key
-
-    def _explain_pins(self) -> None:
-        """Give each group that a pin froze the pin's reason. The tracer's own reason only names the pin's node."""
-        for group in self.groups:
-            for pin, reason in self.flat.pins.items():
-                if group.frozen and pin in group.frozen:
-                    group.frozen = reason
-                    break
 
     def _find_unreached_layers(self, weights: dict[Layer, set[str]]) -> list[Layer]:
         """Return the layers that no sample runs, and that share no weight with one that a sample does."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...arrays import Array
 from ..core.net import Net, Node
+from ..ops import Trait, op_types
 from ..ops.fused_norms import EMBEDDINGS
 from ..shapes.observed import Observed
 from ..units.groups import Structure
@@ -15,8 +16,9 @@ from .batch_norm import stored_statistics
 from .kernels import kernel_of
 from .layer import Layer
 
-_RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Clip")
-_MOVING = (*_RESHAPING, "Transpose", "Slice", "Split", "Gather")  # their outputs hold elements of their first input
+# These leave each element in its place in the order. A Clip changes only those that are out of its range.
+_RESHAPING = op_types(Trait.COPIES | Trait.REGROUPS) | {"Clip"}
+_MOVING = _RESHAPING | op_types(Trait.TRANSPOSES | Trait.PICKS)  # their outputs hold elements of their first input
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def find_entry(structure: Structure, name: str) -> Entry:
     shape = seen.shape[name]
     entry = Entry(name, np.arange(prod(shape)).reshape(shape), np.ones(shape), np.zeros(shape))
     while True:
-        readers = [node for node in structure.trace.users.get(entry.value, ()) if node.op not in ("Shape", "Size")]
+        users = structure.trace.users.get(entry.value, ())
+        readers = [node for node in users if node.op not in op_types(Trait.READS_SHAPE)]
         kernels = {}
         for node in readers:
             kernel = kernel_of(net, seen, node)

@@ -5,9 +5,22 @@ add an op. `table.py` lists the records, and `tracing.py` applies their unit rul
 hold the rules, one family of ops each.
 """
 
-from .record import Op
-from .table import OPS, ORT, is_pointwise, is_quantised, op_of
-from .tracing import trace
+from .record import Op, Trait
+from .table import OPS, ORT, has_trait, is_pointwise, is_quantised, op_of, op_types
+from .tracing import REFUSAL_KEY, trace
 from .weighted import QUANTISED
 
-__all__ = ["OPS", "ORT", "QUANTISED", "Op", "is_pointwise", "is_quantised", "op_of", "trace"]
+__all__ = [
+    "OPS",
+    "ORT",
+    "QUANTISED",
+    "REFUSAL_KEY",
+    "Op",
+    "Trait",
+    "has_trait",
+    "is_pointwise",
+    "is_quantised",
+    "op_of",
+    "op_types",
+    "trace",
+]

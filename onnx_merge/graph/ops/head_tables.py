@@ -14,7 +14,9 @@ import numpy as np
 from ...arrays import Lazy
 from ..core.net import Node
 from ..units.tracer import Editor, Tracer, varying
-from .reshaping import REGROUPING, permutation, reshape_labels
+from .record import Trait
+from .reshaping import permutation, reshape_labels
+from .table import op_types
 from .tape import Shape
 
 Axes = frozenset[int]
@@ -76,7 +78,7 @@ def _inputs_with_axes(tracer: Tracer, node: Node, axes: Axes) -> dict[int, Axes]
     if node.op == "Transpose":
         order = permutation(node, len(after))
         return {0: frozenset(order[axis] for axis in axes)}
-    if node.op in REGROUPING:
+    if node.op in op_types(Trait.REGROUPS):
         shape = _label_shape(after, axes)
         moved = reshape_labels(np.arange(prod(shape)).reshape(shape), after, before) if all(after) else None
         return {0: frozenset(varying(moved.labels))} if moved else {}

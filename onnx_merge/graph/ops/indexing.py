@@ -56,7 +56,7 @@ def split_units(tracer: Tracer, node: Node) -> None:
         tracer.refuse(node, f"the sizes of {node} are computed from it")
         return
     axis = node.attrs.get("axis", 0) % labels.ndim
-    if tracer.integers(node, "split", 1) is None or axis in tracer.seen.dynamic[source]:
+    if tracer.seen.integers(node, "split", 1) is None or axis in tracer.seen.dynamic[source]:
         tracer.hold(labels, axis, f"the sizes of {node} vary")
     bounds = np.cumsum([tracer.seen.shape[name][axis] for name in node.outputs])[:-1]
     parts = np.split(labels, bounds, axis) if labels.shape[axis] > 1 else [labels] * len(node.outputs)
@@ -85,8 +85,8 @@ def slice_units(tracer: Tracer, node: Node) -> None:
     """Pass on the units that a Slice takes, and have its bounds move as units before them are deleted."""
     source = tracer.labels.get(node.inputs[0])
     count = len(node.attrs["starts"]) if "starts" in node.attrs else tracer.seen.shape[node.inputs[1]][0]
-    axes = tracer.integers(node, "axes", 3, range(count))
-    steps = tracer.integers(node, "steps", 4, [1] * count)
+    axes = tracer.seen.integers(node, "axes", 3, range(count))
+    steps = tracer.seen.integers(node, "steps", 4, [1] * count)
     if source is None or axes is None or steps is None:
         tracer.refuse(node, f"the axes or steps of {node} are computed")
         return

@@ -3,7 +3,7 @@
 To add an op:
 
 1. Add a row to `table.py`. Most ops can reuse rules: any smooth activation, for example, is
-   `Op(units=elementwise.general_units, gradient=slopes.numeric_gradient)`.
+   `Op(units=elementwise.general_units, gradient=slopes.numeric_gradient)`. Give it each `Trait` that holds for it.
 2. Write any new rule in the module of the op's family. `Op` says what each kind of rule must do.
 3. Add a case to `tests/graph/gradient_cases.py`, so that the gradient is checked against finite differences.
    Test a new unit rule with `assert_lossless` and `assert_frozen` from `tests/helpers.py`.
@@ -11,6 +11,7 @@ To add an op:
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Flag, auto
 
 from ..core.net import Node
 from ..units.tracer import Tracer
@@ -20,6 +21,49 @@ from .tape import GradientRule, Shape
 UnitRule = Callable[[Tracer, Node], object]
 MacRule = Callable[[Node, list[Shape], list[Shape]], int]
 SizeRule = Callable[[ProvedShapes, Node], Dims]
+
+
+class Trait(Flag):
+    """A general fact about an op, which code outside the table asks for by `has_trait` or `op_types`."""
+
+    NONE = 0
+    """No trait is known."""
+
+    COPIES = auto()
+    """Its output is its first input as it stands, but for the element type."""
+
+    REGROUPS = auto()
+    """It gives the same elements in the same order, in another shape."""
+
+    TRANSPOSES = auto()
+    """It gives the same elements with the axes in another order."""
+
+    PICKS = auto()
+    """Its outputs are parts of its first input, chosen by their indices along some axes."""
+
+    READS_SHAPE = auto()
+    """Its output depends on the shape of its input, and not on the values."""
+
+    SELECTS = auto()
+    """The size of its output follows the values that it reads."""
+
+    MILD = auto()
+    """It is elementwise, gives finite values for finite ones, and raises them to no high power."""
+
+    DISCONTINUOUS = auto()
+    """The least change of an input can make its output jump, so an exact edit cannot be checked behind it."""
+
+    COMPARES = auto()
+    """It tells for each element which of its two inputs is the greater."""
+
+    CLASSIFIES = auto()
+    """It reads its input as class scores."""
+
+    LAYER_NORM = auto()
+    """It scales each row of its first output by that row's own spread, as layer and RMS norms do."""
+
+    SPATIAL = auto()
+    """It convolves, averages or takes maxima over the positions of each sample, and makes no NaN of its own."""
 
 
 @dataclass(frozen=True)
@@ -71,3 +115,6 @@ class Op:
     The rule gets the gradient at any but the first from `tape.gradient`. If the loss depends on an output that is not
     listed, the node counts as having no gradient.
     """
+
+    traits: Trait = Trait.NONE
+    """The general facts that hold for the op, joined by `|`."""

@@ -33,7 +33,7 @@ def allow_inexact(tracer: Tracer, node: Node, labels: Array, axes: Sequence[int]
 def units(tracer: Tracer, node: Node) -> None:
     """Pass units through a Reduce op along the axes that it does not reduce."""
     source = node.inputs[0]
-    axes = tracer.integers(node, "axes", 1)
+    axes = tracer.seen.integers(node, "axes", 1)
     if axes is None or source not in tracer.labels:
         tracer.refuse(node, f"the axes of {node} are computed")
         return

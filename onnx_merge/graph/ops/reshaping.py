@@ -14,7 +14,6 @@ from ..units.tracer import Editor, Tracer, varying
 from .elementwise import with_rank
 from .tape import Shape, Tape
 
-REGROUPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")  # these keep the same elements in the same order
 _BYTES_PER_LABEL = 128  # labels are int64, and held in several copies
 
 
@@ -70,7 +69,7 @@ def _matching_axes(before: Shape, after: Shape) -> list[tuple[slice, slice]]:
 
 
 def regroup_units(tracer: Tracer, node: Node) -> Array | None:
-    """Pass units through one of the `REGROUPING` ops. Returns the output's labels, or None if it gets none."""
+    """Pass units through an op that regroups. Returns the output's labels, or None if it gets none."""
     source = node.inputs[0]
     output = node.outputs[0]
     before = tracer.seen.shape[source]
@@ -87,7 +86,7 @@ def squeeze_units(tracer: Tracer, node: Node) -> None:
     """Pass units through a Squeeze. Without axes it would remove a unit axis that narrows to 1, which is put back."""
     source = node.inputs[0]
     output = node.outputs[0]
-    axes = tracer.integers(node, "axes", 1)
+    axes = tracer.seen.integers(node, "axes", 1)
     if axes is None or (node.input(1) and not axes):
         tracer.refuse(node, f"the axes of {node} are computed, or an empty list")
         return
@@ -232,16 +231,16 @@ def _axes_read(tracer: Tracer, user: Node, vector: str, axes: list[int]) -> list
         indices = tracer.seen.values(user.inputs[1])
         if indices:
             return [axes[index] for index in indices]
-    if user.op == "Slice" and tracer.integers(user, "steps", 4, [1]) == [1]:
-        starts = tracer.integers(user, "starts", 1)
-        ends = tracer.integers(user, "ends", 2)
+    if user.op == "Slice" and tracer.seen.integers(user, "steps", 4, [1]) == [1]:
+        starts = tracer.seen.integers(user, "starts", 1)
+        ends = tracer.seen.integers(user, "ends", 2)
         if starts and ends:
             return axes[starts[0] : ends[0]]
     return axes
 
 
 def reshape_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
-    """Differentiate any of the `REGROUPING` ops."""
+    """Differentiate any op with `Trait.REGROUPS`."""
     return tape.reshaped(grad, *tape.shape[node.inputs[0]])
 
 

@@ -35,7 +35,7 @@ def pool_units(tracer: Tracer, node: Node) -> None:
 def pad_units(tracer: Tracer, node: Node) -> None:
     """Pass units through a Pad, along the axes that it does not pad."""
     source = node.inputs[0]
-    axes = tracer.integers(node, "axes", 3, range(tracer.seen.rank(source)))
+    axes = tracer.seen.integers(node, "axes", 3, range(tracer.seen.rank(source)))
     if axes is None or any(name in tracer.labels for name in node.inputs[1:]):
         tracer.refuse(node, f"the axes or amounts of {node} are computed")
         return

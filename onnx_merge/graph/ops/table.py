@@ -1,5 +1,7 @@
 """The op table: one `Op` record for each `(domain, op_type)`. `record.py` explains the fields."""
 
+from functools import cache
+
 from ..core.net import Node
 from . import (
     attention,
@@ -21,43 +23,52 @@ from . import (
     weighted,
 )
 from .elementwise import general_units, linear_units, rectifier_units
-from .record import Op
+from .record import Op, Trait
 
 ONNX = ""  # the domain of the standard ops
 ORT = "com.microsoft"  # the domain of onnxruntime's own ops
+ML = "ai.onnx.ml"  # the domain of the ops for classical machine learning
 
 # A row is a domain, one or more op types separated by spaces, and the record that they share.
 _ROWS: list[tuple[str, str, Op]] = [
     # Arithmetic
-    (ONNX, "Identity", Op(linear_units, elementwise.identity_gradient)),
-    (ONNX, "Cast CastLike", Op(elementwise.cast_units, elementwise.identity_gradient)),
-    (ONNX, "Dropout", Op(elementwise.dropout_units, elementwise.identity_gradient)),
-    (ONNX, "Add Sum", Op(elementwise.add_units, elementwise.add_gradient)),
-    (ONNX, "Sub", Op(elementwise.add_units, elementwise.subtract_gradient)),
+    (ONNX, "Identity", Op(linear_units, elementwise.identity_gradient, traits=Trait.COPIES)),
+    (ONNX, "Cast", Op(elementwise.cast_units, elementwise.identity_gradient, traits=Trait.COPIES)),
+    (ONNX, "CastLike", Op(elementwise.cast_units, elementwise.identity_gradient)),
+    (ONNX, "Dropout", Op(elementwise.dropout_units, elementwise.identity_gradient, traits=Trait.COPIES)),
+    (ONNX, "Add Sum", Op(elementwise.add_units, elementwise.add_gradient, traits=Trait.MILD)),
+    (ONNX, "Sub", Op(elementwise.add_units, elementwise.subtract_gradient, traits=Trait.MILD)),
     (ONNX, "Mean", Op(elementwise.add_units, elementwise.mean_gradient)),
-    (ONNX, "Neg", Op(linear_units, elementwise.negate_gradient)),
-    (ONNX, "Mul", Op(linear_units, elementwise.multiply_gradient)),
+    (ONNX, "Neg", Op(linear_units, elementwise.negate_gradient, traits=Trait.MILD)),
+    (ONNX, "Mul", Op(linear_units, elementwise.multiply_gradient, traits=Trait.MILD)),
     (ONNX, "Div", Op(elementwise.divide_units, elementwise.divide_gradient)),
     (ONNX, "Pow", Op(general_units, elementwise.power_gradient)),
     (ONNX, "Where", Op(general_units, elementwise.where_gradient)),
-    (ONNX, "Max Min Clip", Op(general_units, elementwise.min_max_gradient)),
-    (ONNX, "IsNaN IsInf Greater GreaterOrEqual Less LessOrEqual Equal Not And Or Xor", Op(general_units)),
+    (ONNX, "Max Min", Op(general_units, elementwise.min_max_gradient)),
+    (ONNX, "Clip", Op(general_units, elementwise.min_max_gradient, traits=Trait.MILD)),
+    (ONNX, "IsNaN IsInf Equal Not And Or Xor", Op(general_units)),
+    (ONNX, "Greater GreaterOrEqual Less LessOrEqual", Op(general_units, traits=Trait.COMPARES)),
     # Activations, and other functions of one value
-    (ONNX, "Relu Abs", Op(rectifier_units, slopes.formula_gradient)),
-    (ONNX, "LeakyRelu PRelu", Op(rectifier_units, slopes.leaky_relu_gradient)),
-    (ONNX, "ThresholdedRelu Shrink HardSwish Sigmoid Tanh", Op(general_units, slopes.formula_gradient)),
-    (ONNX, "Erf Exp Log Sqrt Reciprocal", Op(general_units, slopes.formula_gradient)),
+    (ONNX, "Relu Abs", Op(rectifier_units, slopes.formula_gradient, traits=Trait.MILD)),
+    (ONNX, "LeakyRelu PRelu", Op(rectifier_units, slopes.leaky_relu_gradient, traits=Trait.MILD)),
+    (ONNX, "ThresholdedRelu Shrink", Op(general_units, slopes.formula_gradient)),
+    (ONNX, "HardSwish Sigmoid Tanh", Op(general_units, slopes.formula_gradient, traits=Trait.MILD)),
+    (ONNX, "Erf", Op(general_units, slopes.formula_gradient, traits=Trait.MILD)),
+    (ONNX, "Exp Log Sqrt Reciprocal", Op(general_units, slopes.formula_gradient)),
     (ONNX, "Sin Cos Tan Asin Acos Acosh Atanh", Op(general_units, slopes.formula_gradient)),
-    (ONNX, "HardSigmoid", Op(general_units, slopes.hard_sigmoid_gradient)),
-    (ONNX, "Gelu", Op(general_units, slopes.gelu_gradient)),
-    (ORT, "Gelu BiasGelu FastGelu", Op(general_units, slopes.gelu_gradient, size=sizing.same_size)),
-    (ORT, "QuickGelu", Op(general_units, slopes.numeric_gradient, size=sizing.same_size)),
-    (ONNX, "Elu Selu Celu Mish Swish Softplus Softsign", Op(general_units, slopes.numeric_gradient)),
+    (ONNX, "HardSigmoid", Op(general_units, slopes.hard_sigmoid_gradient, traits=Trait.MILD)),
+    (ONNX, "Gelu", Op(general_units, slopes.gelu_gradient, traits=Trait.MILD)),
+    (ORT, "Gelu BiasGelu FastGelu", Op(general_units, slopes.gelu_gradient, size=sizing.same_size, traits=Trait.MILD)),
+    (ORT, "QuickGelu", Op(general_units, slopes.numeric_gradient, size=sizing.same_size, traits=Trait.MILD)),
+    (ONNX, "Elu Selu Mish Swish Softplus", Op(general_units, slopes.numeric_gradient, traits=Trait.MILD)),
+    (ONNX, "Celu Softsign", Op(general_units, slopes.numeric_gradient)),
     (ONNX, "Atan Sinh Cosh Asinh", Op(general_units, slopes.numeric_gradient)),
-    (ONNX, "Sign Floor Ceil Round", Op(general_units, slopes.zero_gradient)),
-    (ONNX, "Hardmax RandomNormalLike RandomUniformLike", Op(gradient=slopes.zero_gradient)),
+    (ONNX, "Sign Floor Ceil", Op(general_units, slopes.zero_gradient)),
+    (ONNX, "Round", Op(general_units, slopes.zero_gradient, traits=Trait.DISCONTINUOUS)),
+    (ONNX, "Hardmax", Op(gradient=slopes.zero_gradient, traits=Trait.CLASSIFIES)),
+    (ONNX, "RandomNormalLike RandomUniformLike", Op(gradient=slopes.zero_gradient)),
     # Normalisations
-    (ONNX, "Softmax LogSoftmax", Op(normalising.softmax_units, normalising.softmax_gradient)),
+    (ONNX, "Softmax LogSoftmax", Op(normalising.softmax_units, normalising.softmax_gradient, traits=Trait.CLASSIFIES)),
     (
         ONNX,
         "BatchNormalization InstanceNormalization",
@@ -71,17 +82,33 @@ _ROWS: list[tuple[str, str, Op]] = [
     (
         ONNX,
         "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
-        Op(normalising.layer_norm_units, normalising.layer_norm_gradient, size=sizing.same_size),
+        Op(
+            normalising.layer_norm_units,
+            normalising.layer_norm_gradient,
+            size=sizing.same_size,
+            traits=Trait.LAYER_NORM,
+        ),
     ),
     (
         ORT,
         "SkipLayerNormalization SkipSimplifiedLayerNormalization",
-        Op(fused_norms.skip_norm_units, normalising.layer_norm_gradient, size=sizing.same_size, outputs=(0, 3)),
+        Op(
+            fused_norms.skip_norm_units,
+            normalising.layer_norm_gradient,
+            size=sizing.same_size,
+            outputs=(0, 3),
+            traits=Trait.LAYER_NORM,
+        ),
     ),
     (
         ORT,
         "EmbedLayerNormalization",
-        Op(gradient=fused_norms.embed_norm_gradient, size=sizing.embed_norm_size, outputs=(0, 2)),
+        Op(
+            gradient=fused_norms.embed_norm_gradient,
+            size=sizing.embed_norm_size,
+            outputs=(0, 2),
+            traits=Trait.LAYER_NORM,
+        ),
     ),
     (ONNX, "LpNormalization", Op(gradient=normalising.lp_norm_gradient)),
     (ONNX, "LRN", Op(gradient=normalising.lrn_gradient)),
@@ -89,33 +116,50 @@ _ROWS: list[tuple[str, str, Op]] = [
     (ONNX, "ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd", Op(reducing.units, reducing.gradient)),
     (ONNX, "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp", Op(reducing.units, reducing.gradient)),
     # Shapes
-    (ONNX, "Squeeze", Op(reshaping.squeeze_units, reshaping.reshape_gradient)),
-    (ONNX, "Unsqueeze", Op(reshaping.regroup_units, reshaping.reshape_gradient)),
-    (ONNX, "Flatten", Op(reshaping.regroup_units, reshaping.reshape_gradient, size=sizing.flatten_size)),
-    (ONNX, "Reshape", Op(reshaping.reshape_units, reshaping.reshape_gradient, size=sizing.reshape_size)),
-    (ONNX, "Transpose", Op(reshaping.transpose_units, reshaping.transpose_gradient)),
+    (ONNX, "Squeeze", Op(reshaping.squeeze_units, reshaping.reshape_gradient, traits=Trait.REGROUPS)),
+    (ONNX, "Unsqueeze", Op(reshaping.regroup_units, reshaping.reshape_gradient, traits=Trait.REGROUPS)),
+    (
+        ONNX,
+        "Flatten",
+        Op(reshaping.regroup_units, reshaping.reshape_gradient, size=sizing.flatten_size, traits=Trait.REGROUPS),
+    ),
+    (
+        ONNX,
+        "Reshape",
+        Op(reshaping.reshape_units, reshaping.reshape_gradient, size=sizing.reshape_size, traits=Trait.REGROUPS),
+    ),
+    (ONNX, "Transpose", Op(reshaping.transpose_units, reshaping.transpose_gradient, traits=Trait.TRANSPOSES)),
     (ONNX, "Expand", Op(reshaping.expand_units, elementwise.identity_gradient, size=sizing.expand_size)),
     (ONNX, "Tile", Op(gradient=reshaping.tile_gradient, size=sizing.resize_size)),
     (ONNX, "DepthToSpace", Op(gradient=reshaping.depth_to_space_gradient)),
     (ONNX, "SpaceToDepth", Op(gradient=reshaping.space_to_depth_gradient)),
-    (ONNX, "Shape", Op(reshaping.shape_units)),
+    (ONNX, "Shape", Op(reshaping.shape_units, traits=Trait.READS_SHAPE)),
+    (ONNX, "Size", Op(traits=Trait.READS_SHAPE)),
     (ONNX, "Range", Op(size=sizing.range_size)),
     (ONNX, "ConstantOfShape", Op(size=sizing.constant_of_shape_size)),
     # Indexing
     (ONNX, "Concat", Op(indexing.concat_units, indexing.concat_gradient)),
-    (ONNX, "Split", Op(indexing.split_units, indexing.split_gradient, outputs=None)),
-    (ONNX, "Slice", Op(indexing.slice_units, indexing.slice_gradient, size=sizing.slice_size)),
-    (ONNX, "Gather", Op(indexing.gather_units, indexing.gather_gradient)),
+    (ONNX, "Split", Op(indexing.split_units, indexing.split_gradient, outputs=None, traits=Trait.PICKS)),
+    (ONNX, "Slice", Op(indexing.slice_units, indexing.slice_gradient, size=sizing.slice_size, traits=Trait.PICKS)),
+    (ONNX, "Gather", Op(indexing.gather_units, indexing.gather_gradient, traits=Trait.PICKS)),
     (ONNX, "GatherElements", Op(gradient=indexing.gather_elements_gradient)),
     (ONNX, "CumSum", Op(gradient=indexing.cumsum_gradient)),
+    # Decisions
+    (ONNX, "ArgMax", Op(traits=Trait.DISCONTINUOUS | Trait.CLASSIFIES)),
+    (ONNX, "ArgMin TopK", Op(traits=Trait.DISCONTINUOUS)),
+    (ONNX, "NonMaxSuppression NonZero", Op(traits=Trait.SELECTS | Trait.DISCONTINUOUS)),
+    (ONNX, "Compress Unique", Op(traits=Trait.SELECTS)),
+    (ML, "ZipMap", Op(traits=Trait.CLASSIFIES)),
     # Pooling, padding and resizing
-    (ONNX, "MaxPool", Op(spatial.pool_units, spatial.max_pool_gradient)),
-    (ONNX, "AveragePool LpPool", Op(spatial.pool_units, spatial.summing_pool_gradient)),
-    (ONNX, "GlobalMaxPool GlobalAveragePool GlobalLpPool", Op(spatial.pool_units, reducing.gradient)),
+    (ONNX, "MaxPool", Op(spatial.pool_units, spatial.max_pool_gradient, traits=Trait.SPATIAL)),
+    (ONNX, "AveragePool", Op(spatial.pool_units, spatial.summing_pool_gradient, traits=Trait.SPATIAL)),
+    (ONNX, "LpPool", Op(spatial.pool_units, spatial.summing_pool_gradient)),
+    (ONNX, "GlobalMaxPool GlobalAveragePool", Op(spatial.pool_units, reducing.gradient, traits=Trait.SPATIAL)),
+    (ONNX, "GlobalLpPool", Op(spatial.pool_units, reducing.gradient)),
     (ONNX, "Pad", Op(spatial.pad_units, spatial.pad_gradient, size=sizing.pad_size)),
     (ONNX, "Resize Upsample", Op(spatial.resize_units, spatial.resize_gradient, size=sizing.resize_size)),
     # Ops with weights. For a node that is a layer, `weighted.trace_layer` takes the place of the unit rule.
-    (ONNX, "Conv ConvTranspose", Op(convolution.units, convolution.gradient, convolution.macs)),
+    (ONNX, "Conv ConvTranspose", Op(convolution.units, convolution.gradient, convolution.macs, traits=Trait.SPATIAL)),
     (ONNX, "Gemm", Op(weighted.refuse_computed_weights, weighted.gemm_gradient, weighted.matmul_macs)),
     (ONNX, "MatMul", Op(products.units, weighted.matmul_gradient, weighted.matmul_macs)),
     (
@@ -145,17 +189,30 @@ _ROWS: list[tuple[str, str, Op]] = [
     (ONNX, "RotaryEmbedding", Op(attention.rotary_units, attention_gradients.rotary_gradient)),
     (ORT, "RotaryEmbedding", Op(attention.rotary_units, attention_gradients.rotary_gradient, size=sizing.same_size)),
     # Quantised ops, which are listed so that the user is told why nothing around them narrows
-    (ONNX, "QuantizeLinear DequantizeLinear DynamicQuantizeLinear", Op(weighted.refuse_quantised)),
+    (ONNX, "QuantizeLinear DynamicQuantizeLinear", Op(weighted.refuse_quantised, traits=Trait.DISCONTINUOUS)),
+    (ONNX, "DequantizeLinear", Op(weighted.refuse_quantised)),
     (ONNX, "QLinearConv QLinearMatMul ConvInteger MatMulInteger", Op(weighted.refuse_quantised)),
-    (ORT, "QuantizeLinear DequantizeLinear DynamicQuantizeMatMul", Op(weighted.refuse_quantised)),
+    (ORT, "QuantizeLinear", Op(weighted.refuse_quantised, traits=Trait.DISCONTINUOUS)),
+    (ORT, "DequantizeLinear DynamicQuantizeMatMul", Op(weighted.refuse_quantised)),
     (ORT, "MatMulNBits QGemm QAttention", Op(weighted.refuse_quantised)),
 ]
-OPS = {(domain, op_type): op for domain, op_types, op in _ROWS for op_type in op_types.split()}
+OPS = {(domain, op_type): op for domain, names, op in _ROWS for op_type in names.split()}
 
 
 def op_of(node: Node) -> Op:
     """Return the record for a node's op. That of an unknown op has no rules."""
     return OPS.get((node.domain, node.op)) or Op()
+
+
+def has_trait(node: Node, traits: Trait) -> bool:
+    """Whether a node's op has any of the `traits`."""
+    return bool(op_of(node).traits & traits)
+
+
+@cache
+def op_types(traits: Trait) -> frozenset[str]:
+    """Return the types of the ops that have any of the `traits`. Unlike `has_trait`, this ignores their domains."""
+    return frozenset(op_type for (_, op_type), op in OPS.items() if op.traits & traits)
 
 
 def is_pointwise(node: Node) -> bool:

@@ -7,6 +7,9 @@ from ..units.tracer import Tracer
 from . import head_tables, weighted
 from .table import op_of
 
+# Under this key of its `metadata_props`, a node with subgraphs may tell the user why the units that they read are kept.
+REFUSAL_KEY = "onnx_merge.refusal"
+
 
 def trace(net: Net, seen: Observed, layers: dict[int, Layer]) -> Tracer:
     """Follow the units of all `layers` (by node key) through the net, and return the tracer that recorded them.
@@ -44,7 +47,8 @@ def _trace_once(net: Net, seen: Observed, layers: dict[int, Layer], starts: head
 def _apply_rule(tracer: Tracer, node: Node) -> None:
     rule = op_of(node).units
     if node.captures:
-        tracer.refuse(node, f"a subgraph of {node} reads it")
+        metadata = {entry.key: entry.value for entry in node.proto.metadata_props}
+        tracer.refuse(node, metadata.get(REFUSAL_KEY, f"a subgraph of {node} reads it"))
     elif rule is None:
         tracer.refuse(node, f"{node} has no rule")
     elif all(name in tracer.seen.shape for name in (*node.inputs, node.outputs[0]) if name):

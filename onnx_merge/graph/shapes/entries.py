@@ -12,14 +12,14 @@ import numpy as np
 
 from ...arrays import Array
 from ..core.net import Node
-from ..ops import is_pointwise
+from ..ops import Trait, is_pointwise, op_types
 from ..ops.indexing import sliced_indices
-from ..ops.reshaping import REGROUPING
 from ..ops.sizing import ProvedShapes, slice_ranges
 from .sizes import SymbolicSize, quotient
 
 _SOME_CONSTANT = 0
-_REARRANGING = ("Identity", "Cast", *REGROUPING, "Gather", "Transpose", "Expand", "Slice", "Split")
+_MOVING = op_types(Trait.COPIES | Trait.REGROUPS | Trait.TRANSPOSES | Trait.PICKS)
+_REARRANGING = (_MOVING - {"Dropout"}) | {"Expand"}  # a Dropout may draw at random, and an Expand only repeats entries
 
 
 def is_fixed_vector(proved: ProvedShapes, name: str) -> bool:
@@ -29,7 +29,7 @@ def is_fixed_vector(proved: ProvedShapes, name: str) -> bool:
 
 def output_entries(proved: ProvedShapes, node: Node) -> Sequence[Any]:
     """Return the entries of each of a node's outputs, which must be fixed vectors; or nothing if they are unknown."""
-    if node.op in ("Shape", "Size"):
+    if node.op in op_types(Trait.READS_SHAPE):
         dims = proved.sizes[node.inputs[0]][node.attrs.get("start", 0) : node.attrs.get("end")]
         return [dims if node.op == "Shape" else quotient(dims)]
     if not all(is_fixed_vector(proved, name) for name in node.reads):

@@ -1,11 +1,13 @@
 """What a run of the graph showed about each of its values, and what of that holds for every input."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ...arrays import Array, is_float
+from ..core.net import Node
 from .sizes import Dim
 
 
@@ -47,3 +49,9 @@ class Observed:
         if name in self.small and self.steady[name].all():
             return self.small[name].tolist()
         return None
+
+    def integers(self, node: Node, attribute: str, index: int, default: Iterable[int] = ()) -> list[int] | None:
+        """Return a list that is an attribute in older opsets and input `index` in newer ones; None if it may vary."""
+        if node.input(index):
+            return self.values(node.inputs[index])
+        return list(node.attrs.get(attribute, default))

@@ -7,8 +7,8 @@ from onnx import TensorProto
 
 from ...arrays import is_float
 from ..core.net import Net, Node, nested
+from ..ops import Trait, op_types
 
-SELECTING = {"NonMaxSuppression", "NonZero", "Compress", "Unique"}
 _FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 _SCATTERS = {"ScatterND", "ScatterElements", "Scatter"}  # their result has the shape of their first input
 
@@ -23,7 +23,7 @@ def selection_depths(net: Net) -> dict[str, int]:
     for node in net.ordered():
         shaping_inputs = node.inputs[:1] if node.op in _SCATTERS else node.reads
         depth = max((depths.get(name, 0) for name in shaping_inputs), default=0)
-        reads_values = node.op not in ("Shape", "Size")
+        reads_values = node.op not in op_types(Trait.READS_SHAPE)
         if reads_values and any(name in from_floats or _is_weight(net, name) for name in node.reads):
             from_floats.update(node.outputs)
             if _selects_at_run_time(net, node):
@@ -40,7 +40,7 @@ def selecting(net: Net) -> list[Node]:
 
 def selects(node: Node) -> bool:
     """Whether a node, or one in its subgraphs, gives a number of rows that follows the values it reads."""
-    return any(proto.op_type in SELECTING for proto in nested([node.proto]))
+    return any(proto.op_type in op_types(Trait.SELECTS) for proto in nested([node.proto]))
 
 
 def _selects_at_run_time(net: Net, node: Node) -> bool:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ..core.net import Net, Node
-from ..ops import is_pointwise
-from ..ops.reshaping import REGROUPING
+from ..ops import Trait, is_pointwise, op_types
 from ..shapes.observed import Observed
 
 
@@ -82,7 +81,7 @@ def is_uniform(net: Net, seen: Observed, name: str) -> bool:
         return False
     if node.op == "ConstantOfShape":
         return True
-    if node.op in (*REGROUPING, "Expand", "Slice"):
+    if node.op in op_types(Trait.REGROUPS) or node.op in ("Expand", "Slice"):
         return is_uniform(net, seen, node.inputs[0])
     if node.op == "GreaterOrEqual" and seen.values(node.inputs[1]) == [0]:
         return _holds_positions(net, seen, node.inputs[0])
@@ -92,7 +91,7 @@ def is_uniform(net: Net, seen: Observed, name: str) -> bool:
 def _holds_positions(net: Net, seen: Observed, name: str) -> bool:
     """Whether a value is 0, 1, 2 and so on, in any shape."""
     node = net.source(name)
-    while node and node.op in REGROUPING:
+    while node and node.op in op_types(Trait.REGROUPS):
         node = net.source(node.inputs[0])
     if node is None or node.op != "Range":
         return False

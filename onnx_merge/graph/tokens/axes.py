@@ -6,9 +6,9 @@ from math import prod
 from typing import NamedTuple
 
 from ..core.net import Net, Node
-from ..ops import ORT, is_pointwise
+from ..ops import ORT, Trait, has_trait, is_pointwise
 from ..ops.attention import score_bias_index
-from ..ops.reshaping import REGROUPING, permutation
+from ..ops.reshaping import permutation
 from ..ops.sizing import TO_THE_END
 from ..shapes.observed import Observed
 from ..shapes.sizes import Dim, SymbolicSize, proportional
@@ -32,13 +32,6 @@ class PickedRange(NamedTuple):
     axis: int
     start: int
     end: int
-
-
-def integers(seen: Observed, node: Node, attribute: str, index: int) -> list[int] | None:
-    """Return a list that is an attribute in some opsets and an input in others, or None if it may vary."""
-    if node.input(index):
-        return seen.values(node.inputs[index])
-    return list(node.attrs.get(attribute, ()))
 
 
 def is_old_softmax(net: Net, node: Node) -> bool:
@@ -69,10 +62,10 @@ def picked(seen: Observed, node: Node) -> PickedRange | None:
         end = TO_THE_END if max(indices) == -1 else max(indices) + 1
         return PickedRange(node.attrs.get("axis", 0) % rank, min(indices), end)
 
-    starts = integers(seen, node, "starts", 1)
-    ends = integers(seen, node, "ends", 2)
-    axes = integers(seen, node, "axes", 3)
-    steps = integers(seen, node, "steps", 4)
+    starts = seen.integers(node, "starts", 1)
+    ends = seen.integers(node, "ends", 2)
+    axes = seen.integers(node, "axes", 3)
+    steps = seen.integers(node, "steps", 4)
     if not starts or not ends or axes is None or len(starts) > 1 or steps not in ([], [1]):
         return None
     axis = axes[0] % rank if axes else 0
@@ -110,7 +103,7 @@ def sources(seen: Observed, node: Node, place: Place, count: int) -> dict[int, P
     output = node.outputs[0]
     if node.captures or not all(name in seen.shape for name in (*node.reads, output)):
         return None
-    if node.op in REGROUPING and not node.domain:
+    if has_trait(node, Trait.REGROUPS):
         if not _can_regroup_fewer(seen, node, place, count):
             return None
         found = regrouped(seen, output, node.inputs[0], place, count)
@@ -125,7 +118,7 @@ def sources(seen: Observed, node: Node, place: Place, count: int) -> dict[int, P
 def _can_regroup_fewer(seen: Observed, node: Node, place: Place, count: int) -> bool:
     """Whether a regrouping op can be made to give the right shape for fewer tokens."""
     if node.op == "Squeeze":  # without axes, it would remove that of a lone token
-        return bool(integers(seen, node, "axes", 1))
+        return bool(seen.integers(node, "axes", 1))
     if node.op == "Reshape":  # a shared axis needs the shape's one -1
         entries = seen.small.get(node.inputs[1])
         if entries is None:
@@ -186,7 +179,7 @@ def _along_one_axis(seen: Observed, node: Node, axis: int, default: int) -> Inpu
 
 def _reduce(seen: Observed, node: Node, axis: int) -> InputAxes:
     rank = seen.rank(node.inputs[0])
-    axes = integers(seen, node, "axes", 1)
+    axes = seen.integers(node, "axes", 1)
     if not axes:
         return None
     remaining = [at for at in range(rank) if at not in axes and at - rank not in axes]
@@ -200,7 +193,7 @@ def _transpose(seen: Observed, node: Node, axis: int) -> InputAxes:
 
 
 def _slice(seen: Observed, node: Node, axis: int) -> InputAxes:
-    axes = integers(seen, node, "axes", 3)
+    axes = seen.integers(node, "axes", 3)
     if not axes or axis in axes or axis - seen.rank(node.inputs[0]) in axes:
         return None
     return {0: axis}

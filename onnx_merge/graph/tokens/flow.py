@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from ..core.net import Net, Node
-from ..ops import is_pointwise
+from ..ops import Trait, is_pointwise, op_types
 from ..ops.attention import ONNX_SCORE_BIAS
-from ..ops.reshaping import REGROUPING
 from ..ops.sizing import TO_THE_END
 from ..shapes.observed import Observed
 from .attention import is_uniform, softmax_behind
-from .axes import FUSED_ATTENTION, Place, integers, is_old_softmax, picked, regrouped, sources, stands_alone
+from .axes import FUSED_ATTENTION, Place, is_old_softmax, picked, regrouped, sources, stands_alone
 
 _POOLS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "GlobalAveragePool")
 
@@ -116,7 +115,7 @@ class TokenFlow:
     def _passage(self, node: Node, index: int, place: Place) -> _TokenPassage | None:
         """Follow the tokens at a place of one input through a node. Returns None if the node mixes them."""
         output = node.outputs[0]
-        if node.op in REGROUPING:
+        if node.op in op_types(Trait.REGROUPS):
             moved = regrouped(self.seen, node.inputs[0], output, place, self.count)
             candidates = [moved] if moved else []
         else:
@@ -182,7 +181,7 @@ class TokenFlow:
             raise CannotMergeTokens(f"{node} mixes tokens")
         first = next(iter(read.values()))
         is_attention = node.key in self._attention_keys
-        if first.skipped and (node.op in (*REGROUPING, "Softmax") or is_attention):
+        if first.skipped and (node.op in op_types(Trait.REGROUPS) or node.op == "Softmax" or is_attention):
             raise CannotMergeTokens(f"{node} works on a part of the tokens")
 
         skipped = first.skipped
@@ -267,7 +266,7 @@ class TokenFlow:
     def _follow_pool(self, node: Node, layout: TokenLayout, axis: int) -> TokenLayout | None:
         """Accept a pool over the tokens alone."""
         rank = self.seen.rank(node.inputs[0])
-        axes = [2] if node.op == "GlobalAveragePool" else integers(self.seen, node, "axes", 1)
+        axes = [2] if node.op == "GlobalAveragePool" else self.seen.integers(node, "axes", 1)
         if rank != 3 or len(layout.places) != 1 or axes not in ([axis], [axis - rank]):
             return None
         if node.op not in ("ReduceMax", "ReduceMin"):

@@ -168,7 +168,7 @@ class Tracer:
         return stored_floats < prod(self.seen.shape[name])
 
     def want(self, node: Node, index: int, labels: Array) -> None:
-        """Ask for labels on an input that broadcasts against `labels`, if it is a table by head; see ops/head_tables.py.
+        """Ask for labels on an input that broadcasts against `labels`, if it is a table by head (head_tables.py).
 
         A table along the last axis is left alone: it holds the angles or positions that all heads share.
         """
@@ -201,9 +201,3 @@ class Tracer:
         self.steps.append(Step(value, labels, broadcast, kind, even, cuts, places))
         self.labels[value] = labels
         return labels
-
-    def integers(self, node: Node, attribute: str, index: int, default: Iterable[int] = ()) -> list[int] | None:
-        """Return a list that is an attribute in older opsets and input `index` in newer ones; None if it may vary."""
-        if node.input(index):
-            return self.seen.values(node.inputs[index])
-        return list(node.attrs.get(attribute, default))

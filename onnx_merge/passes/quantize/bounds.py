@@ -1,13 +1,14 @@
 """Finds the values that a normalisation keeps in range, however large or long the model's input is."""
 
 from ...graph.core.net import Net, Node
+from ...graph.ops import Trait, op_types
 from ...graph.shapes.observed import Observed
 from .nans import is_mild
 from .prepare import has_weight
 
-_NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
-_NORMS |= {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization"}
-_MOVES = {"Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Gather"}
+_NORMS = op_types(Trait.LAYER_NORM)
+# These give only elements of their inputs. The other ops that copy may not: a Cast can overflow, and a Dropout scale.
+_MOVES = op_types(Trait.REGROUPS | Trait.TRANSPOSES | Trait.PICKS) | {"Identity", "Concat"}
 
 
 def normalised_values(net: Net, seen: Observed) -> set[str]:

@@ -11,14 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...graph.core.net import Net, Node
+from ...graph.ops import Trait, has_trait
 from ...graph.shapes.observed import Observed
 from .prepare import has_weight
-
-# Elementwise ops that give finite values for finite ones, and raise them to no high power.
-_MILD = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs", "Clip", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Softplus"}
-_MILD |= {"Sigmoid", "HardSigmoid", "HardSwish", "Swish", "Mish", "Tanh", "Erf", "Gelu"}
-_MILD_CONTRIB = {"Gelu", "BiasGelu", "FastGelu", "QuickGelu"}
-_SPATIAL = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"}
 
 
 @dataclass(frozen=True, order=True)
@@ -31,11 +26,9 @@ class Check:
 
 def is_mild(net: Net, node: Node) -> bool:
     """Whether a node is elementwise, and gives finite values of moderate size for such inputs."""
-    if node.domain:
-        return node.domain == "com.microsoft" and node.op in _MILD_CONTRIB
-    if node.op == "Div":
+    if node.op == "Div" and not node.domain:
         return net.constant(node.inputs[1]) is not None and bool(net.array(node.inputs[1]).all())
-    return node.op in _MILD
+    return has_trait(node, Trait.MILD)
 
 
 def keeps_rows(net: Net, seen: Observed, node: Node) -> bool:
@@ -62,7 +55,7 @@ def keeps_samples(net: Net, seen: Observed, node: Node) -> bool:
         keeps_count = shape[0] == seen.shape[node.inputs[0]][0] > 0
         crops = node.op == "Resize" and bool(node.input(1))  # it has a region of interest
         return keeps_count and not crops
-    return node.op in _SPATIAL
+    return has_trait(node, Trait.SPATIAL)
 
 
 def _computed(net: Net, seen: Observed, node: Node) -> list[str]:
@@ -95,7 +88,7 @@ def plan_checks(
 
     def carries(node: Node, checks: set[Check]) -> bool:
         """Whether adding the checks after a node does what adding them before it would."""
-        if _only_measures(node) or (node.key not in static and keeps_rows(net, seen, node)):
+        if has_trait(node, Trait.READS_SHAPE) or (node.key not in static and keeps_rows(net, seen, node)):
             return True
         return keeps_samples(net, seen, node) and all(check.axes[0] == 1 for check in checks)
 
@@ -111,7 +104,7 @@ def plan_checks(
             if rounds and name not in covered:
                 first = 1 if node.key in static else seen.rank(name) - 1
                 checks.add(Check(name, tuple(range(first, seen.rank(name)))))
-        if not checks or _only_measures(node):
+        if not checks or has_trait(node, Trait.READS_SHAPE):
             continue
         for name in node.outputs:
             if node.key in static:
@@ -123,7 +116,3 @@ def plan_checks(
             if rounds or covered.issuperset(inputs):
                 covered.add(name)
     return plan
-
-
-def _only_measures(node: Node) -> bool:
-    return not node.domain and node.op in ("Shape", "Size")
