@@ -174,8 +174,9 @@ def single_objection(shortfalls: Sequence[Shortfall], limit: float, inputs: str 
     worst = max(shortfalls, key=lambda shortfall: shortfall.lost, default=None)
     if worst is None or worst.lost <= limit:
         return None
+    output = worst.part.removesuffix(JUDGED_SUFFIX)
     reason = (
-        f"{worst.what} of '{worst.part.removesuffix(JUDGED_SUFFIX)}' fell by an estimated {min(worst.lost, 1):.1%}{inputs}, "
+        f"{worst.what} of '{output}' fell by an estimated {min(worst.lost, 1):.1%}{inputs}, "
         f"over the limit of {limit:.0%} for any one output or class"
     )
     return Objection(reason, worst.lost / limit)

@@ -88,7 +88,7 @@ class Backward:
         values = {name: results[name] for name in self._values}
         return gradients, values
 
-    def gaps(self, feed: Mapping[str, Array]) -> dict[str, Node]:
+    def values_without_gradient(self, feed: Mapping[str, Array]) -> dict[str, Node]:
         """Return the values at which the backward pass stops short of a root, each with the op without a gradient."""
         stops = self._write_backward_pass(self._complete(feed)).nodes_without_gradient
         return {name: node for name, node in stops.items() if name in self._original_names}
