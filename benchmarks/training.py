@@ -30,7 +30,7 @@ from onnx_merge.io.load import load
 from onnx_merge.methods.adam import Adam
 from onnx_merge.options import Options
 from onnx_merge.quality.task import Task
-from onnx_merge.recovery.distil import _schedule
+from onnx_merge.recovery.distil import plan_schedule
 from onnx_merge.recovery.loss import Loss
 from onnx_merge.recovery.loss_term import LossTerm
 from onnx_merge.recovery.weights import Weights
@@ -140,7 +140,7 @@ def ours(model: onnx.ModelProto, x: np.ndarray, pool: Executor) -> tuple[Step, i
     runner, net, (part,) = found.runner, found.structure.net, found.parts
     layers = [layer for layer in found.structure.layers.values() if layer.affine]
     sizes = [net.array(layer.weight_name(net)).size for layer in layers]
-    plan = _schedule(0, runner, 4 * runner.cost, Effort.update(sizes))
+    plan = plan_schedule(0, runner, 4 * runner.cost, Effort.update(sizes))
     weights, workers = Weights(runner.engine, net, layers, runner.batches(found.real)), min(THREADS, plan.shards)
     loss = Loss(Task("regression", [part]), {part.name: LossTerm(part, 1.0)})
     engine = replace(runner.engine, threads=THREADS // workers)

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 # onnxruntime sends usage events, with the model's names, unless it finds this variable as it loads.
 if "ORT_DISABLE_TELEMETRY" not in os.environ:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if loaded := sys.modules.get("onnxruntime"):
-        loaded.disable_telemetry_events()
+    if "onnxruntime" in sys.modules:
+        sys.modules["onnxruntime"].disable_telemetry_events()
 
 __all__ = [
     "DataError",

@@ -79,7 +79,7 @@ class Blocks(Move):
 
     def predict(self, stats: TeacherStats) -> list[Change]:
         """The loss is that of the block's output about its mean, weighted by the Fisher matrix there."""
-        teacher = stats.teacher(unseen=True)
+        teacher = stats.layerwise(unseen=True)
         rng = stats.fitting.rng("blocks")
         changes = []
         for layer, offer in zip(self._branches, self.offers):

@@ -121,7 +121,7 @@ def _id_counts(stats: TeacherStats, lookup: Layer) -> Array:
     By the Good-Turing rule, the ids that the samples lack are together about as common as those that they hold once.
     """
     counts = np.zeros(lookup.inputs)
-    teacher = stats.teacher(unseen=True)
+    teacher = stats.layerwise(unseen=True)
     for values in LayerwiseRunner(teacher.engine, stats.net, teacher.batches, []).fetch([lookup.input]):
         ids = values[lookup.input]
         mask = real_tokens(values)
@@ -134,7 +134,7 @@ def _id_counts(stats: TeacherStats, lookup: Layer) -> Array:
 
 def _tied_importance(stats: TeacherStats, layer: Layer) -> _Importance:
     """To an output layer, a row matters by the Fisher at its id's score, and a direction by the inputs along it."""
-    teacher = stats.teacher(unseen=True)
+    teacher = stats.layerwise(unseen=True)
     rng = stats.fitting.rng("embedding")
     sampler = Sampler(stats.structure, layer, teacher.batches, SETTINGS.least_rows // 2, layer.inputs, rng)
     batches = teacher.fetch([layer.input, layer.output], sampler.count)

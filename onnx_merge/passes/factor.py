@@ -97,7 +97,7 @@ class Factor(Move):
 
     def predict(self, stats: TeacherStats) -> list[Change]:
         """The loss at each rank is the weighted energy that the factors leave out. The trial is at a middle rank."""
-        teacher = stats.teacher(unseen=True)
+        teacher = stats.layerwise(unseen=True)
         rng = stats.fitting.rng("factor")
         store = Store()
 

@@ -47,7 +47,7 @@ def distil(
     """
     net = student.net
     layers, sizes = _trained_layers(structure, student)
-    schedule = _schedule(work, fitting.runner, PASSES_PER_SAMPLE * cost, Effort.update(sizes))
+    schedule = plan_schedule(work, fitting.runner, PASSES_PER_SAMPLE * cost, Effort.update(sizes))
     teacher_bytes = sum(weight.nbytes for weight in structure.net.stored.values())
     if schedule.steps < SETTINGS.least_steps or not layers or teacher_bytes > LARGEST_TEACHER * SETTINGS.memory:
         return net
@@ -85,7 +85,7 @@ def _trainable_layers(structure: Structure, student: Student) -> list[Layer]:
     return layers
 
 
-def _schedule(work: float, runner: Runner, sample_work: float, update_work: float) -> Schedule:
+def plan_schedule(work: float, runner: Runner, sample_work: float, update_work: float) -> Schedule:
     """Divide `work` into steps, given that of training on one sample and that of updating the weights once.
 
     A step has enough samples to outweigh the update. It has a shard for each thread, or more if those would not fit

@@ -108,7 +108,7 @@ def gradients(
     forward = LayerwiseRunner(engine, net, batches, loss.value_names).fetch(loss.value_names)
     for number, values in zip(track("Measuring sensitivity", range(len(batches))), forward):
         feed = batches[number].read()
-        found, inputs = backward.run(feed | loss.directions(values, rng))
+        found, inputs = backward.run(feed | loss.random_gradients(values, rng))
         for layer in layers:
             if layer.output in found:
                 yield number, layer, solve.finite(found[layer.output]), feed | inputs

@@ -67,7 +67,7 @@ class Loss:
         """Return how much each of a part's values counts, given the original's `values` on a batch."""
         return self.task.weights(part, values) * self.task.class_weights(part, values)
 
-    def directions(self, values: Values, rng: np.random.Generator) -> Feed:
+    def random_gradients(self, values: Values, rng: np.random.Generator) -> Feed:
         """Return a random gradient `g` at each term's value, named as `Backward` is fed it.
 
         The mean of `(g·δ)²` is the loss of a small change `δ`, so a backward pass from these samples the Fisher matrix.

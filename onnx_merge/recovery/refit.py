@@ -83,7 +83,7 @@ class _Refitter:
 
     def _fit_layers(self, layers: Sequence[Layer], with_drift: bool) -> None:
         """Fit some layers in order: on the student's own inputs `with_drift`, and otherwise on the original's."""
-        teacher = self._stats.teacher()
+        teacher = self._stats.layerwise()
         drifted = None
         if with_drift:
             goals = [name for layer in layers for name in (layer.output, self._around.sum_of(layer))]

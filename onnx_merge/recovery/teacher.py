@@ -41,7 +41,7 @@ class TeacherStats:
         else:
             self.batches = fitting.runner.batches(fitting.samples, trim=True)
 
-    def teacher(self, unseen: bool = False) -> LayerwiseRunner:
+    def layerwise(self, unseen: bool = False) -> LayerwiseRunner:
         """Return a new runner that takes the samples through the original, layer by layer.
 
         With `unseen`, the last samples, on which predictions are checked, are left out, so that overfitting shows.

@@ -113,7 +113,9 @@ def test_it_finds_the_integer_kernels_of_a_written_model():
     assert predicted(written) < predicted(convs())
 
 
-@pytest.mark.parametrize("sizes", ["64,128,16,384,384,16", "128,128,16,384,32,16", "48,80,16,384,48,16", "24,16,16,384,384,16"])
+@pytest.mark.parametrize(
+    "sizes", ["64,128,16,384,384,16", "128,128,16,384,32,16", "48,80,16,384,48,16", "24,16,16,384,384,16"]
+)
 def test_the_price_of_a_choice_is_the_time_of_the_model_that_it_gives(sizes):
     options = Options.of({"plan": sizes, "moves": "narrow,factor", "data": PICTURES})
     moves = reduce(analyse(load(convs()).net, Engine(), options), options).moves

@@ -46,7 +46,7 @@ class _Ranker:
         self._stats = stats
         self._alive = alive
         self._offers = offers
-        self._teacher = stats.teacher(unseen=any(len(offer.sizes) > 1 for offer in offers.values()))
+        self._teacher = stats.layerwise(unseen=any(len(offer.sizes) > 1 for offer in offers.values()))
         self._rng = stats.fitting.rng("ranking")
         self._store = Store()
         self._consumers: dict[Weight, ConsumerStats] = {}

@@ -160,7 +160,7 @@ def _calibrate(
     found = LayerwiseRunner(fitting.runner.engine, net, batches, names).fetch(names)
     seeds = []
     for _, values in zip(track("Calibrating int8", batches), found):
-        seeds.append({name: net.store.keep(seed) for name, seed in loss.directions(values, rng).items()})
+        seeds.append({name: net.store.keep(seed) for name, seed in loss.random_gradients(values, rng).items()})
         for (scheme, name), extent in extents.items():
             extent.widen(values[name], by_rows=scheme is Scheme.PRODUCT)
     return extents, seeds
