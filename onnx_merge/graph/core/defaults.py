@@ -39,7 +39,7 @@ def assemble(shell: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], stored: di
 
 def _constant_types(nodes: Sequence[onnx.NodeProto], stored: dict[str, Lazy]) -> dict[str, int]:
     """Return the element type of each initializer and of each Constant node's output."""
-    types = {name: helper.np_dtype_to_tensor_dtype(weight.dtype) for name, weight in stored.items()}
+    types: dict[str, int] = {name: helper.np_dtype_to_tensor_dtype(weight.dtype) for name, weight in stored.items()}
     for node in nodes:
         if node.op_type == "Constant":
             for attribute in node.attribute:

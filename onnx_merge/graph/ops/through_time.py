@@ -6,7 +6,7 @@ In the names here, `at_x` is the loss's gradient at x, and `to_x` is a factor th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
@@ -52,7 +52,7 @@ class _GateActivation:
     """One of the activations that a recurrent node names."""
 
     op: str
-    attrs: dict[str, float | None]
+    attrs: dict[str, Any]
 
     def apply(self, tape: Tape, x: str) -> _Activated:
         """Write the activation of `x`, and its slope."""

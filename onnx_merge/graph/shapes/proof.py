@@ -41,7 +41,8 @@ class _Proof(ProvedShapes):
         for name in self.constant:
             self._record_shape(name, seen.shape[name])
 
-        shared_unknowns = {}  # for the input axes that must have the same length as others
+        # For the input axes that must have the same length as others.
+        shared_unknowns: dict[tuple[str, int], SymbolicSize] = {}
         for axis_name, equal_sets in (net.equal_axes or {}).items():
             for number, axes in enumerate(equal_sets):
                 shared_unknowns |= dict.fromkeys(axes, SymbolicSize((f"{axis_name} {number}",)))
