@@ -28,16 +28,16 @@ ROW_OPS = [
             "LeakyRelu",
             "HardSigmoid",
             "HardSwish",
-            "Abs",
-            "Abs",
-            "Abs",
+            "Identity",
+            "Identity",
+            "Identity",
         ]
     ),
     *(f"{op}(X)" for op in ["Neg", "Sqrt", "Reciprocal", "Log", "Softmax", "LogSoftmax", "Flatten<axis=2>"]),
     *(f"{op}(X, x)" for op in ["Add", "Sub", "Mul", "Div", "Max", "Min", "Concat<axis=0>"]),
     *(f"{op}<axes=[-1]>(X)" for op in ["ReduceMax", "ReduceMin", "ReduceMean"]),
     *["ReduceSum(X, last)", "Pow(X, two)", "PRelu(X, g)", "Clip(X, c)", "LayerNormalization(X, g, g)"],
-    *["Transpose<perm=[1,0,2]>(X)", "Reshape(X, flat)", "Unsqueeze(X, last)", "Cast<to=6>(X)", "Shape(X)"],
+    *["Transpose<perm=[1,0,2]>(X)", "Reshape(X, flat)", "Unsqueeze(X, last)", "Cast<to=6>(X)"],
     *["Slice(X, one, end, last)", "Gather<axis=1>(X, order)", "QuantizeLinear(X, c)", "com.microsoft.QuickGelu(X)"],
 ]
 

@@ -1,11 +1,13 @@
 """The CPUs that time is predicted for. `docs/latency.md` says how their rates were fitted."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 
 from .operations import Count, Operation, Work
+
+type Timing = Callable[[Iterable[Operation]], Count]  # `typical_time`, or the `time` of one CPU
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,7 +64,7 @@ def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
 def test_a_judged_value_is_the_one_that_the_written_model_computes():
     body = f"h = Conv{PADS}(x, w1) r = Relu(h) logits = Conv(r, w2) y = Sigmoid(logits)"
     job = Run(build("(float[N,4,8,8] x) => (float[N,4,8,8] y)", body, w1=(32, 4, 3, 3), w2=(4, 32, 1, 1)), IMAGES)
-    assert [part.name for part in job.evaluator.task.parts] == ["logits"]
+    assert [part.name for part in job.evaluator.on_model.task.parts] == ["logits"]
     net = job.quantiser.apply(np.inf)[0]
     feed = {"x": IMAGES[:4]}
     (values,) = LayerwiseRunner(Engine(), net, [Batch.of(feed)], ["logits"]).fetch(["logits"])

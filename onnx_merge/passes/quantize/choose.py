@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from ...arrays import Array
+from ...costs.cpus import Timing, typical_time
 from ...graph.core.net import Net
 from ...graph.shapes.observed import Observed
 from . import speed
@@ -37,10 +38,16 @@ class Chooser:
     """
 
     def __init__(
-        self, net: Net, seen: Observed, sites: Sequence[Site], bounded: Collection[str], losses: Losses
+        self,
+        net: Net,
+        seen: Observed,
+        sites: Sequence[Site],
+        bounded: Collection[str],
+        losses: Losses,
+        time: Timing = typical_time,
     ) -> None:
         self._sites = sites
-        self._gains = [speed.time_saved(net, seen, site) for site in sites]
+        self._gains = [speed.time_saved(net, seen, site, time) for site in sites]
         self._losses = [losses.weights[site] for site in sites]
         self._needs: list[tuple[int, int]] = []
         self._calibrating: dict[str, int] = {}  # the item, by value
@@ -50,18 +57,18 @@ class Chooser:
                 touching.setdefault((site.scheme, name), []).append(item)
         users = net.users()
         for (scheme, name), members in touching.items():
-            time = speed.conversion_time(seen, scheme, name)
+            conversion = speed.conversion_time(seen, scheme, name, time)
             loss = losses.values[scheme, name]
-            some = self._add(-time, loss, needs=[])
+            some = self._add(-conversion, loss, needs=[])
             self._needs += [(member, some) for member in members]
             if scheme is Scheme.STATIC:
                 inside = {node.key for member in members for node in sites[member].nodes}
                 around = {net.producer.get(name), *(user.key for user in users.get(name, []))}
                 if name not in net.outputs and inside >= around:
-                    self._add(time, 0.0, members)
+                    self._add(conversion, 0.0, members)
             elif name in bounded:
                 added = max(losses.calibrated[name] - loss, 0.0)
-                self._calibrating[name] = self._add(speed.calibration_saving(seen, name), added, members)
+                self._calibrating[name] = self._add(speed.calibration_saving(seen, name, time), added, members)
 
     def _add(self, gain: float, loss: float, needs: Sequence[int]) -> int:
         item = len(self._gains)

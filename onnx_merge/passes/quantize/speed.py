@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from ...costs.cpus import typical_time
+from ...costs.cpus import Timing
 from ...costs.describe import describe_node
 from ...costs.operations import Elementwise
 from ...graph.core.net import Net
@@ -19,7 +19,7 @@ _ON_EVERY_ELEMENT = ("Mul", "Mul")  # one divides the input by the scales, and o
 _ON_THE_SCALES = ("Mul", "Max", "Reciprocal")
 
 
-def time_saved(net: Net, seen: Observed, site: Site) -> float:
+def time_saved(net: Net, seen: Observed, site: Site, time: Timing) -> float:
     """Return what a site's own kernel saves, without the conversions around it. It is negative where int8 is slower."""
     if site.scheme in (Scheme.TABLE, Scheme.STORED):
         shape = seen.shape[site.weight]
@@ -29,28 +29,28 @@ def time_saved(net: Net, seen: Observed, site: Site) -> float:
     if site.node.op in MOVING:
         return 0.0
     in_float = describe_node(net, _without_empty_axes(seen, site), site.node)
-    return float(typical_time([in_float]) - typical_time([replace(in_float, int8=True)]))
+    return float(time([in_float]) - time([replace(in_float, int8=True)]))
 
 
-def conversion_time(seen: Observed, scheme: Scheme, name: str) -> float:
+def conversion_time(seen: Observed, scheme: Scheme, name: str, time: Timing) -> float:
     """Return the time to bring a value to or from 8 bits. For a MatMul, that is with a scale for each row."""
     elements = _elements(seen, name)
     rounding = Elementwise(op="QuantizeLinear", outputs=elements)
     if scheme is Scheme.STATIC:  # the layout changes too: from packed blocks, and to channels last
         repacking = Elementwise(op="Repack", outputs=elements)
-        return float(typical_time([rounding, repacking, replace(repacking, int8=True)]))
+        return float(time([rounding, repacking, replace(repacking, int8=True)]))
     nan_check = Elementwise(op="ReduceSum", outputs=elements, rows=_rows(seen, name))
-    return float(typical_time([rounding, nan_check])) + calibration_saving(seen, name)
+    return float(time([rounding, nan_check])) + calibration_saving(seen, name, time)
 
 
-def calibration_saving(seen: Observed, name: str) -> float:
+def calibration_saving(seen: Observed, name: str, time: Timing) -> float:
     """Return what a calibrated grid for the input of a MatMul saves, beside a scale for each row."""
     elements = _elements(seen, name)
     rows = _rows(seen, name)
     operations = [Elementwise(op=op, outputs=elements, rows=rows) for op in _ROW_REDUCTIONS]
     operations += [Elementwise(op=op, outputs=elements) for op in _ON_EVERY_ELEMENT]
     operations += [Elementwise(op=op, outputs=rows) for op in _ON_THE_SCALES]
-    return float(typical_time(operations))
+    return float(time(operations))
 
 
 def _without_empty_axes(seen: Observed, site: Site) -> Observed:
