@@ -41,7 +41,7 @@ class Run:
 
     def __init__(self, source, data, keep=(), timed=False, **options):
         self.loaded = load(source)
-        options = Options(data=data, effort="quick", max_error=np.inf, **options)
+        options = Options.of({"data": data, "effort": "quick", "max_error": np.inf} | options)
         with brief():
             self._build_student(options)
         with nullcontext() if timed else always_faster():

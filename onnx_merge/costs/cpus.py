@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 
+from ..settings import SETTINGS
 from .operations import Count, Operation, Work
 
 type Timing = Callable[[Iterable[Operation]], Count]  # `typical_time`, or the `time` of one CPU
@@ -26,6 +27,10 @@ class Cpu:
     def time(self, operations: Iterable[Operation]) -> Count:
         """Return the nanoseconds that some operations take together."""
         return sum(self.price(work) for operation in operations for work in operation.work(self.block))
+
+    def unnoticed_slowdown(self, operations: Iterable[Operation]) -> float:
+        """Return the nanoseconds by which some operations may become slower, within the error of the prediction."""
+        return max((SETTINGS.slower_ratio - 1) * self.time(operations), SETTINGS.unnoticed_time)
 
 
 CPUS = {name: Cpu(**fields) for name, fields in json.loads(files().joinpath("rates.json").read_bytes()).items()}

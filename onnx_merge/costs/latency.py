@@ -13,7 +13,6 @@ import numpy as np
 
 from ..arrays import Array
 from ..graph.units.groups import Structure
-from ..settings import SETTINGS
 from .counts import full_widths, node_shares, unit_shares
 from .cpus import CPUS, WEIGHTS, Cpu, typical_time
 from .describe import Described, describe_net, describe_node
@@ -30,6 +29,7 @@ class _Step:
     operation: Operation
     outputs: UnitShares
     inputs: UnitShares
+    key: int  # of its node
     owner: int  # the key of the last node that multiplies, at or before it; it is timed and scaled with that
     runs: float  # in an average sample
 
@@ -81,8 +81,7 @@ class Latency:
         before = [step.operation for step in self._steps_of[group]]
         after = self._narrowed(group, candidates, widths)
         for cpu in CPUS.values():
-            time = cpu.time(before)
-            slower |= cpu.time(after) > max(SETTINGS.slower_ratio * time, time + SETTINGS.unnoticed_time)
+            slower |= cpu.time(after) - cpu.time(before) > cpu.unnoticed_slowdown(before)
         return slower & (candidates < self._full[group])
 
     def saves_time(self, offer: Offer, alive: Array) -> Array:
@@ -94,11 +93,10 @@ class Latency:
         faster = np.ones(len(offer.sizes) - 1, bool)
         for cpu in CPUS.values():
             saved = np.zeros(len(offer.sizes))
-            for key, shares in offer.work_left.items():
-                saved += cpu.time(step.narrowed(removed) for step in self._owned.get(key, ())) * (1 - shares)
-            for key, pair in offer.factored.items():
-                for step in filter(_is_layer, self._owned.get(key, ())):
-                    saved[:-1] += _saved_by_factors(cpu, step, pair, removed)
+            for step, shares in self._scaled_steps(offer).items():
+                saved += cpu.time([step.narrowed(removed)]) * (1 - shares)
+            for step, pair in self._factored_steps(offer).items():
+                saved[:-1] += _saved_by_factors(cpu, step, pair, removed)
             for added in offer.added:
                 saved -= added.count * cpu.time([added.operation])
             faster &= saved[:-1] > 0
@@ -139,7 +137,7 @@ class Latency:
         for each, count in zip(self._described, runs):
             outputs, inputs = self._shares(each)
             owner = self._owners.get(each.node.outputs[0], NO_NODE)
-            steps.append(_Step(each.operation.batched(self._batch), outputs, inputs, owner, count))
+            steps.append(_Step(each.operation.batched(self._batch), outputs, inputs, each.node.key, owner, count))
         return steps
 
     @cached_property
@@ -161,19 +159,37 @@ class Latency:
         ]
 
     @cached_property
-    def _owned(self) -> dict[int, list[_Step]]:
+    def _steps_by_key(self) -> dict[int, list[_Step]]:
+        """For each node, its own steps and those that it owns."""
         found: dict[int, list[_Step]] = {}
         for step in self._steps:
-            found.setdefault(step.owner, []).append(step)
+            for key in {step.key, step.owner}:
+                found.setdefault(key, []).append(step)
         return found
 
     @cached_property
-    def _owned_terms(self) -> dict[int, list[int]]:
-        """For each owner, the indices of its terms."""
-        found: dict[int, list[int]] = {}
+    def _terms_of(self) -> dict[_Step, list[int]]:
+        """For each step, the indices of its terms."""
+        found: dict[_Step, list[int]] = {}
         for index, part in enumerate(self._terms):
-            found.setdefault(part.step.owner, []).append(index)
+            found.setdefault(part.step, []).append(index)
         return found
+
+    def _scaled_steps(self, offer: Offer) -> dict[_Step, Array]:
+        """Return the share of each step that an offer's options leave: that of its node, or else that of its owner."""
+        return {
+            step: offer.work_left.get(step.key, shares)
+            for key, shares in offer.work_left.items()
+            for step in self._steps_by_key.get(key, ())
+        }
+
+    def _factored_steps(self, offer: Offer) -> dict[_Step, Factored]:
+        return {
+            step: pair
+            for key, pair in offer.factored.items()
+            for step in self._steps_by_key.get(key, ())
+            if _multiplies(step.operation)
+        }
 
     def _shares(self, described: Described) -> tuple[UnitShares, UnitShares]:
         structure = self._structure
@@ -227,24 +243,18 @@ class Latency:
 
     def _effect(self, offer: Offer) -> Effect:
         left: dict[int, Remainder] = {}
-        for key, shares in offer.work_left.items():
-            for index in self._owned_terms.get(key, ()):
+        for step, shares in self._scaled_steps(offer).items():
+            for index in self._terms_of.get(step, ()):
                 left[index] = {Scales.BOTH: shares}
-        for key, pair in offer.factored.items():
-            for index in self._owned_terms.get(key, ()):
-                if _is_layer(self._terms[index].step):
-                    left[index] = _left_by_factors(self._terms[index], pair, len(offer.sizes) - 1)
+        for step, pair in self._factored_steps(offer).items():
+            for index in self._terms_of.get(step, ()):
+                left[index] = _left_by_factors(self._terms[index], pair, len(offer.sizes) - 1)
         added = sum((each.count * typical_time([each.operation]) for each in offer.added), np.zeros(len(offer.sizes)))
         return Effect(left, added)
 
 
 def _multiplies(operation: Operation) -> bool:
     return isinstance(operation, Convolution | MatrixProduct)
-
-
-def _is_layer(step: _Step) -> bool:
-    """Tell a node's own arithmetic from the other steps that it owns."""
-    return _multiplies(step.operation)
 
 
 def _split_time(operation: Operation) -> dict[Scales, Count]:

@@ -39,6 +39,9 @@ class Offer:
     The options go from the strongest to the last, which changes nothing. All arrays have one entry for each option,
     and nodes are known by their keys. A group's offer needs only `sizes`, as all its costs follow from its width.
     Any other offer describes its nodes, from which `costs/` works out their multiply-accumulates and their time.
+
+    To replace a node, leave none of its work, and add the new operation. The share that is left of a layer also goes
+    for the activations and other light nodes after it, unless they have shares of their own.
     """
 
     sizes: Array

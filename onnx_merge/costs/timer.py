@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ..arrays import Feed
-from ..graph.core.export import Parts, export
+from ..graph.core.export import export
 from ..graph.core.inputs import Input
 from ..graph.core.net import Net
+from ..graph.core.parts import Parts
 from ..io.load import MAX_FILE_BYTES, Loaded
 from ..io.save import write_external
 from ..runtime.engine import Engine, Session

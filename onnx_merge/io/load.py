@@ -11,8 +11,10 @@ from onnx.external_data_helper import uses_external_data
 
 from ..errors import ModelError, one_line
 from ..graph.core.defaults import assemble
-from ..graph.core.export import embedded_tensors, export
-from ..graph.core.net import Net, subgraphs
+from ..graph.core.export import export
+from ..graph.core.net import Net
+from ..graph.core.parts import embedded_tensors
+from ..graph.core.protos import subgraphs
 from ..graph.rewrites.functions import inlined
 from ..settings import SETTINGS
 from .locate import locate

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import external_data_helper
 
 from ..errors import OutputError, UsageError
-from ..graph.core.export import Parts
+from ..graph.core.parts import Parts
 
 MIN_EXTERNAL_BYTES = 2**12  # a smaller tensor stays in the model's file
 MAPPING_ALIGNMENT = 2**16  # lets onnxruntime map a tensor into memory on every platform

@@ -10,8 +10,8 @@ import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
 from ..errors import ModelError, one_line
-from ..graph.core.export import Parts
-from ..graph.core.net import nested
+from ..graph.core.parts import Parts
+from ..graph.core.protos import nested
 
 CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 MAX_CHECKED_ELEMENTS = 1024  # shape inference reads the values of small constants, such as a Reshape's target

@@ -142,7 +142,8 @@ def _drop_objection(task: Task, drop: DropEstimate, limit: float) -> Objection:
     """Word the objection to a drop whose bound is over the `limit`."""
     what = "its confident cells" if task.name == "detection" else "its score"
     reason = (
-        f"it may have lost {min(drop.bound, 1):.1%} of {what} (the estimate is {min(drop.estimate, 1):.1%}), "
+        f"the result may have lost {min(drop.bound, 1):.1%} of {what} "
+        f"(the estimate is {min(drop.estimate, 1):.1%}), "
         f"over the default limit of {limit:.0%}"
     )
     return Objection(reason, drop.bound / limit)

@@ -11,8 +11,9 @@ from onnx import numpy_helper
 
 from ..arrays import Array, Feed, Lazy, generator, is_float
 from ..costs.timer import Timer
-from ..graph.core.export import Parts, embedded_tensors, export
+from ..graph.core.export import export
 from ..graph.core.net import Net
+from ..graph.core.parts import Parts, embedded_tensors
 from ..runtime.engine import RunError
 
 NEGLIGIBLE = 1e-4  # a difference of smaller norm is none, however small the output

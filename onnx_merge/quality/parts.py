@@ -8,7 +8,8 @@ probabilities or decisions, which hide how far the scores behind them moved. So 
 from dataclasses import dataclass, replace
 from math import prod
 
-from ..graph.core.net import RANDOM_OPS, Node
+from ..graph.core.net import Node
+from ..graph.core.protos import RANDOM_OPS
 from ..graph.layers.entry import table_size
 from ..graph.layers.kernels import kernel_of
 from ..graph.layers.readers import embeddings

@@ -8,8 +8,10 @@ import numpy as np
 from ..arrays import Feed
 from ..costs.timer import Timer
 from ..errors import ModelError
-from ..graph.core.export import Parts, export
-from ..graph.core.net import Net, subgraphs
+from ..graph.core.export import export
+from ..graph.core.net import Net
+from ..graph.core.parts import Parts
+from ..graph.core.protos import subgraphs
 from ..graph.ops import Trait, op_types
 from ..graph.units.groups import Structure
 from ..graph.units.growth import excess

@@ -51,10 +51,9 @@ def _score(report: Record, score: Drop) -> str:
     if is_users_own:
         return f"{subject}: {abs(score.drop):.3g} {verb}."
 
-    # Subtracting from 0, unlike negating, never gives "-0.00".
-    low = 0 - score.high if is_gain else score.low
-    high = 0 - score.low if is_gain else score.high
-    change = f"{abs(score.drop):.2f} points {verb} (80% interval {low:.2f} to {high:.2f})"
+    # The interval is always of the loss, so that its upper end is the worst case. A gain is a loss below 0.
+    of_what = " for the loss:" if is_gain else ""
+    change = f"{abs(score.drop):.2f} points {verb} (80% interval{of_what} {score.low:.2f} to {score.high:.2f})"
     subject += f" on {measured_on(report, score.samples, 'sample')}"
     if score.estimated:
         return f"{subject} without labels: an estimate of {change}."

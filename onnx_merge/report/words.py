@@ -114,5 +114,5 @@ def _input_lines(inputs: Inputs) -> list[str]:
         f"Inputs: {total}.",
         *(f"Used: {phrase}." for phrase in inputs.used),
         *(f"Skipped: {phrase}." for phrase in inputs.skipped),
-        *(f"Guessed: {phrase}." for phrase in inputs.guesses),
+        *(f"Guessed, for the synthetic inputs: {phrase}." for phrase in inputs.guesses),
     ]

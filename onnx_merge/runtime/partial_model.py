@@ -13,7 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ..arrays import Array, Feed
-from ..graph.core.net import Net, Node, draws, nested, subgraphs
+from ..graph.core.net import Net, Node
+from ..graph.core.protos import draws, nested, subgraphs
 
 LARGE_WEIGHT_BYTES = 2**16  # a larger weight goes to onnxruntime as an array, which saves three copies of it
 

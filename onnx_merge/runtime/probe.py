@@ -8,7 +8,8 @@ from onnx import helper
 
 from ..arrays import Array, Feed, Lazy, Store, is_float
 from ..graph.core.inputs import Input
-from ..graph.core.net import Net, Node, subgraphs
+from ..graph.core.net import Net, Node
+from ..graph.core.protos import subgraphs
 from ..graph.ops import Trait, has_trait, is_quantised
 from ..graph.shapes.observed import Observed
 from ..graph.shapes.proof import prove

@@ -17,7 +17,8 @@ from ..arrays import Array, Lazy
 from ..graph.core.builder import Builder
 from ..graph.core.defaults import assemble
 from ..graph.core.names import Namer, renamed
-from ..graph.core.net import Net, Node, captured, defined, nested
+from ..graph.core.net import Net, Node
+from ..graph.core.protos import captured, defined, nested
 from ..graph.ops import REFUSAL_KEY
 from . import loops
 from .tree import Scope, ScopeTree

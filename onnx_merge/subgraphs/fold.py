@@ -10,7 +10,8 @@ from onnx import numpy_helper
 from ..errors import ModelError
 from ..graph.core.export import export
 from ..graph.core.names import renamed
-from ..graph.core.net import Net, Node, defined, subgraphs
+from ..graph.core.net import Net, Node
+from ..graph.core.protos import defined, subgraphs
 from .flatten import Flat, ScopeCopy
 from .tree import Scope
 

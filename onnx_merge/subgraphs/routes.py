@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from ..arrays import Array, Feed
 from ..graph.core.inputs import Input
-from ..graph.core.net import nested
+from ..graph.core.protos import nested
 from ..runtime.engine import Engine, RunError
 from ..runtime.resizing import other_sizes, resized, unlike_sizes
 from ..runtime.samples import Samples

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..arrays import Array
-from ..graph.core.net import nested
+from ..graph.core.protos import nested
 from ..graph.layers.layer import Layer
 from ..graph.layers.readers import embeddings
 from ..graph.ops.macs import holds_layers

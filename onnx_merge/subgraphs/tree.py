@@ -11,7 +11,8 @@ from ..arrays import Lazy
 from ..graph.core.builder import Builder
 from ..graph.core.export import export
 from ..graph.core.names import Namer, renamed
-from ..graph.core.net import Net, Node, defined, draws, subgraphs
+from ..graph.core.net import Net, Node
+from ..graph.core.protos import defined, draws, subgraphs
 from ..graph.ops.macs import holds_layers
 
 COUNTS = "onnx_merge_counts"  # the output that tells how often each scope ran

@@ -1,5 +1,7 @@
 """The latency model, against onnxruntime's own choice of kernels and against itself. Nothing here reads a clock."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -14,6 +16,7 @@ from quantising import Run
 from onnx_merge.costs.cpus import CPUS, WEIGHTS, typical_time
 from onnx_merge.costs.describe import describe_net
 from onnx_merge.costs.latency import Latency
+from onnx_merge.costs.offers import Added, Offer
 from onnx_merge.costs.operations import Convolution, MatrixProduct
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
@@ -122,3 +125,16 @@ def test_the_price_of_a_choice_is_the_time_of_the_model_that_it_gives(sizes):
     result = planned(convs(), PICTURES, plan=sizes, moves="narrow,factor")
     assert moves.time(allocate.unchanged(moves.offers)) == pytest.approx(predicted(convs()))
     assert moves.time(moves.choice_of(options.plan)) == pytest.approx(predicted(result.model), rel=0.15)
+
+
+def test_a_move_can_replace_a_node_that_multiplies_nothing():
+    body = "h = MatMul(x, v) a = Softplus(h) y = MatMul(a, w)"
+    model = build("(float[N,8] x) => (float[N,8] y)", body, v=(8, 256), w=(256, 8))
+    found = traced(model)
+    key = found.structure.net.producer["a"]
+    relu = Added(replace(found.latency.operation(key), op="Relu"), count=np.array([1, 0]))
+    offer = Offer(np.array([0, 1]), work_left={key: np.array([0.0, 1.0])}, added=[relu])
+    time = found.latency.pricing([*(Offer(np.array([group.width])) for group in found.structure.groups), offer])
+    model.graph.node[1].op_type = "Abs"  # as quick as a Relu, and not fused into the layer before
+    assert time(np.array([0, 0, 0])) == pytest.approx(predicted(model), rel=0.01)
+    assert time(np.array([0, 0, 1])) > 1.2 * predicted(model)

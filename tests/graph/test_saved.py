@@ -6,7 +6,7 @@ from helpers import assert_frozen, assert_lossless, build, change, dense, normal
 
 from onnx_merge import compress
 from onnx_merge.errors import ModelError
-from onnx_merge.graph.core.export import Parts
+from onnx_merge.graph.core.parts import Parts
 from onnx_merge.io.validate import check_result
 
 MS = "com.microsoft."

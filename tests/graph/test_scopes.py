@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from quantising import always_faster
 
 from onnx_merge import GateError, ModelError, TargetError, compare, compress, inspect, pipeline
-from onnx_merge.graph.core.export import embedded_tensors
-from onnx_merge.graph.core.net import nested, subgraphs
+from onnx_merge.graph.core.parts import embedded_tensors
+from onnx_merge.graph.core.protos import nested, subgraphs
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.recovery.loss import Loss

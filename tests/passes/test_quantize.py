@@ -139,8 +139,8 @@ def test_convs_with_few_channels_in_a_group_compute_in_float(shape, floats):
 
 
 def test_a_thin_first_conv_stays_float():
-    body = f"h = Conv{PADS}(x, w1) r = Relu(h) y = Conv{PADS}(r, w2)"
-    model = build("(float[N,3,32,32] x) => (float[N,64,32,32] y)", body, w1=(8, 3, 3, 3), w2=(64, 8, 3, 3))
+    body = f"h = Conv{PADS}(x, w1) r = Relu(h) y = Conv<pads=[3,3,3,3]>(r, w2)"
+    model = build("(float[N,3,32,32] x) => (float[N,64,32,32] y)", body, w1=(8, 3, 3, 3), w2=(64, 8, 7, 7))
     assert Run(model, normal(8, 3, 32, 32), timed=True).written()[1] == ["w1"]
 
 

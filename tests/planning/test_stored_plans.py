@@ -27,7 +27,7 @@ def test_the_short_form_of_version_0_3_means_what_it_did(name, short, full, widt
 
 
 def test_a_plan_gets_a_rank_that_saves_no_time(digits):
-    assert outcome("digits_sigmoid", "256,128,10,256,120,10", digits)[1] == [("hidden2", "rank 120")]
+    assert outcome("digits_sigmoid", "256,128,10,256,80,10", digits)[1] == [("hidden2", "rank 80")]
 
 
 @pytest.mark.parametrize("plan", ["88,72,10", "88,72,10,16,10", "88,72,10,256,16,10,0", "88,72,10,17"])

@@ -40,7 +40,7 @@ def report(made):
         ),
         (
             Drop("R²", False, 80, 80.2, -0.2, -0.5, 0.1, 90),
-            "R² 80.00 -> 80.20 on 90 held-out samples: 0.20 points gained (80% interval -0.10 to 0.50). ",
+            "R² 80.00 -> 80.20 on 90 held-out samples: 0.20 points gained (80% interval for the loss: -0.50 to 0.10). ",
         ),
         (Drop("score", False, 0.512, 0.498, 0.014, 0.014, 0.014, 0), "Score 0.512 -> 0.498: 0.014 lost. "),
         (None, ""),

@@ -11,10 +11,8 @@ from onnx import helper
 from ...arrays import Array, Lazy, raw
 from ..rewrites import fusion, recurrence
 from .net import Net, Node
-from .parts import Parts, embedded_tensors
+from .parts import Parts
 from .storage import in_16_bits
-
-__all__ = ["Parts", "commit_edits", "embedded_tensors", "export"]
 
 
 @dataclass

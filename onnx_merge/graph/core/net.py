@@ -9,9 +9,7 @@ from onnx import helper
 
 from ...arrays import Array, Lazy, Store
 from .node import Node
-from .protos import RANDOM_OPS, captured, defined, draws, names_within, nested, standard_opset, subgraphs
-
-__all__ = ["RANDOM_OPS", "Axis", "Net", "Node", "captured", "defined", "draws", "nested", "subgraphs"]
+from .protos import draws, names_within, nested, standard_opset
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import onnx
 
-from ..core.net import Node, nested, subgraphs
+from ..core.net import Node
+from ..core.protos import nested, subgraphs
 from ..shapes.observed import Observed
 from .table import op_of
 from .tape import Shape

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from ..core.net import Node
-from ..layers.layer import is_inference_norm
+from ..layers.batch_norm import is_inference_norm
 from ..units.tracer import Editor, Tracer
 from .reducing import allow_inexact
 from .tape import MIN_DIVISOR, NoGradient, Tape

@@ -10,7 +10,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...arrays import Array
-from ..core.net import Net, Node, subgraphs
+from ..core.net import Net, Node
+from ..core.protos import subgraphs
 from ..ops import op_of
 from ..ops.sizing import Dims, ProvedShapes
 from .entries import is_fixed_vector, output_entries

@@ -6,7 +6,8 @@ After a lossy edit such a value has other rows than in the original, so the two 
 from onnx import TensorProto
 
 from ...arrays import is_float
-from ..core.net import Net, Node, nested
+from ..core.net import Net, Node
+from ..core.protos import nested
 from ..ops import Trait, op_types
 
 _FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}

@@ -77,6 +77,11 @@ class Chooser:
         self._needs += [(item, other) for other in needs]
         return item
 
+    @property
+    def total_saving(self) -> float:
+        """The nanoseconds that taking every site saves, after all conversions."""
+        return sum(self._gains)
+
     def within(self, loss: float) -> Choice:
         """The fastest choice that is predicted to add at most `loss`."""
         gains = np.array(self._gains, float)

@@ -9,6 +9,8 @@ from math import prod
 import numpy as np
 
 from ...arrays import is_float
+from ...costs.cpus import CPUS
+from ...costs.describe import describe_net
 from ...errors import ModelError
 from ...graph.core.net import Net, Node
 from ...graph.ops import is_quantised
@@ -127,6 +129,12 @@ class Quantiser:
     def _worthwhile(self, sites: list[Site], bounded: set[str]) -> list[Site]:
         """Return the sites that make the net fastest. Each other layer may still have its weight stored in 8 bits."""
         fastest = Chooser(self._net, self._seen, sites, bounded, Losses()).within(np.inf).sites
+        # That is the fastest on average. A CPU on which it would be slower than float takes its own pick from it.
+        in_float = [described.operation for described in describe_net(self._net, self._seen)]
+        for cpu in CPUS.values():
+            on_cpu = Chooser(self._net, self._seen, fastest, bounded, Losses(), cpu.time)
+            if -on_cpu.total_saving > cpu.unnoticed_slowdown(in_float):
+                fastest = on_cpu.within(np.inf).sites
         slower = [site for site in sites if site.weight and site not in fastest]
         self._reasons |= {site.node: "for speed" for site in slower}
         return fastest + [site.stored() for site in slower if site.scheme is not Scheme.TABLE]
