@@ -144,4 +144,4 @@ def main(measured: list[tuple[str, list[Operation], float]]) -> None:
 
 
 if __name__ == "__main__":
-    main(sweep(int(sys.argv[1]) if sys.argv[1:] else 2100))
+    main(sweep(int(sys.argv[1]) if sys.argv[1:] else 2940))

@@ -4,6 +4,7 @@ import ast
 import re
 import shlex
 import signal
+from collections import Counter
 from graphlib import TopologicalSorter
 
 import pytest
@@ -103,3 +104,9 @@ def test_only_the_view_leaves_subgraphs():
                 leaks += [path for path in paths if path.split(".")[0] == "subgraphs" and path not in VIEW_INTERFACE]
         wrong += [(file.name, leak) for leak in leaks]
     assert wrong == []
+
+
+def test_no_class_name_is_used_twice():
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "onnx_merge").rglob("*.py")]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
