@@ -12,27 +12,11 @@ SIDES = {1: [50, 400], 2: [4, 7, 8, 14, 16, 28, 32, 56, 112], 3: [6, 12]}  # by 
 FEATURES = [8, 20, 32, 64, 100, 128, 192, 256, 384, 512, 768, 1024, 1536, 3072]
 ROWS = [1, 1, 1, 2, 8, 16, 40, 64, 128, 200, 400]
 
-# For each op that is timed alone, its text with X for the value before it. `c` is a constant, `g` one for each column.
+# For each op that is timed alone, its text with X for the value before it. `row_op` defines the constants.
 ROW_OPS = [
-    *(
-        f"{op}(X)"
-        for op in [
-            "Relu",
-            "Sigmoid",
-            "Tanh",
-            "Erf",
-            "Gelu",
-            "Exp",
-            "Elu",
-            "Softplus",
-            "LeakyRelu",
-            "HardSigmoid",
-            "HardSwish",
-            "Identity",
-            "Identity",
-            "Identity",
-        ]
-    ),
+    *(f"{op}(X)" for op in ["Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Elu", "Softplus", "LeakyRelu"]),
+    *(f"{op}(X)" for op in ["HardSigmoid", "HardSwish"]),
+    *["Identity(X)"] * 3,  # onnxruntime removes it, which shows the time of the nodes around each op
     *(f"{op}(X)" for op in ["Neg", "Sqrt", "Reciprocal", "Log", "Softmax", "LogSoftmax", "Flatten<axis=2>"]),
     *(f"{op}(X, x)" for op in ["Add", "Sub", "Mul", "Div", "Max", "Min", "Concat<axis=0>"]),
     *(f"{op}<axes=[-1]>(X)" for op in ["ReduceMax", "ReduceMin", "ReduceMean"]),

@@ -79,7 +79,7 @@ def square_side(x: Array) -> int | None:
         return None
     rows = x[:FLATTENED_TRIAL_SAMPLES].reshape(-1, side**2).astype(np.float32)
 
-    def mean_square_difference(lag: int) -> float:
+    def mean_square_difference(lag: int) -> np.floating:
         return np.square(rows[:, lag:] - rows[:, :-lag]).mean()
 
     return side if mean_square_difference(side) < mean_square_difference(side // 2) / 2 else None

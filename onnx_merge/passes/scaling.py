@@ -109,14 +109,15 @@ def _factors(predicted: Array, effects: Array) -> Array:
     Few samples make a noisy factor, so each goes towards those of its neighbours by up to one standard error. A change
     for which either loss is zero gets a factor between its neighbours'.
     """
-    squares = np.nan_to_num(np.square(effects), posinf=0)
-    measured = squares.mean(1)
-    usable = np.flatnonzero((measured > 0) & (predicted > 0))
+    squares: Array = np.nan_to_num(np.square(effects), posinf=0)
+    measured: Array = squares.mean(1)
+    usable: Array = np.flatnonzero((measured > 0) & (predicted > 0))
     if not len(usable):
         return np.ones(len(predicted))
 
     log_factors = np.log(measured[usable] / predicted[usable])
-    relative_spread = np.maximum(squares[usable].std(1) / measured[usable], LEAST_RELATIVE_SPREAD)
+    spread: Array = squares[usable].std(1) / measured[usable]
+    relative_spread: Array = np.maximum(spread, LEAST_RELATIVE_SPREAD)
     standard_error = relative_spread / squares.shape[1] ** 0.5
     medians = np.array([_median_around(log_factors, index) for index in range(len(log_factors))])
     steadied = log_factors + np.clip(medians - log_factors, -standard_error, standard_error)

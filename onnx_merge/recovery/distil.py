@@ -115,7 +115,7 @@ def _inner_values(structure: Structure, task: Task) -> dict[str, float]:
     surroundings = Surroundings(structure)
     sums = [surroundings.sum_of(layer) for layer in structure.layers.values() if surroundings.skip_of(layer)]
     features = last_features(structure, task.parts)
-    weights = {}
+    weights: dict[str, float] = {}
     if SETTINGS.stream_weight:
         weights |= {name: SETTINGS.stream_weight / len(sums) for name in sums}
     if SETTINGS.feature_weight:

@@ -64,6 +64,7 @@ def tokenize(
     drawn_texts = [texts[sample * batch_size + row] for sample in drawn for row in range(batch_size)]
     encodings, pad_id = _encode(drawn_texts, path, tokenizer_json, config, fixed_length)
     padding = _padding(tokenizer_json, config, pad_id)
+    padded_length: int | None
     if any(is_mask(spec.name) for spec in fed_inputs):
         padded_length = fixed_length or max(len(encoding.ids) for encoding in encodings)
     else:  # Without a mask, padding changes the answer, so it is added only where the model demands it.

@@ -293,7 +293,8 @@ def _divide_by_conv(group: Group, layer: Layer, positions: Array, channels: int)
     if conv_groups <= 1:
         return
     conv_group = positions // (channels // conv_groups)
-    _, parts = np.unique(group.parts * conv_groups + conv_group[:, 0], return_inverse=True)
+    pairs: Array = group.parts * conv_groups + conv_group[:, 0]
+    _, parts = np.unique(pairs, return_inverse=True)
     fills_conv = positions.size == channels
     units_stay_in_one = (conv_group == conv_group[:, :1]).all()
     equally_wide = np.ptp(np.bincount(parts)) == 0

@@ -57,7 +57,7 @@ def merge_groups(
     """
     student.net = student.net.copy()
     merger = _Merger(structure, student, runner, samples, options)
-    student.clusters = {group: merger.merge(group, widths[group]) for group in track("Merging", list(widths))}
+    student.clusters = {group: merger.merge_group(group, widths[group]) for group in track("Merging", list(widths))}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class _Merger:
         outputs = [layer.output for layer in structure.layers.values()]
         self._runner = LayerwiseRunner(runner.engine, student.net, runner.batches(samples, trim=True), outputs)
 
-    def merge(self, group: Group, width: int) -> Array:
+    def merge_group(self, group: Group, width: int) -> Array:
         """Merge a group into `width` units. Returns each unit's leader, as an index in the group; -1 if it was dead."""
         if self._options.by_activation or self._options.regresses:
             # The values up to the group's first producer are final, so they are computed only once.
