@@ -1,5 +1,6 @@
 """Turns the nodes of a net into operations, whose time can be predicted."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -30,6 +31,7 @@ class Described:
 
 def describe_net(net: Net, seen: Observed) -> list[Described]:
     """List what onnxruntime does to run a net at its observed size, after its own fusions."""
+    seen = _without_empty_axes(seen, seen.shape)
     fusions = Fusions(net, seen)
     layout = _PackedLayout(net, seen, fusions)
     found: list[Described] = []
@@ -44,6 +46,7 @@ def describe_net(net: Net, seen: Observed) -> list[Described]:
 
 def describe_node(net: Net, seen: Observed, node: Node) -> Operation:
     """Describe one node in float, as if nothing were fused into it."""
+    seen = _without_empty_axes(seen, (*node.reads, *node.outputs))
     macs = node_macs(seen, node)
     if macs and node.op in ("Conv", "ConvTranspose"):
         return _convolution(seen, node)
@@ -52,6 +55,12 @@ def describe_node(net: Net, seen: Observed, node: Node) -> Operation:
     if node.op in _POOLS and _elements(seen, node.outputs[0]):
         return _pooling(seen, node)
     return _elementwise(net, seen, node, node.op)
+
+
+def _without_empty_axes(seen: Observed, names: Iterable[str]) -> Observed:
+    """Keep the shapes of some values. An axis that was empty, as a list of boxes may be, counts as 1."""
+    shapes = {name: tuple(max(size, 1) for size in seen.shape[name]) for name in names if name in seen.shape}
+    return replace(seen, shape=shapes)
 
 
 def _describe(net: Net, seen: Observed, node: Node, fusions: Fusions) -> list[Described]:
@@ -92,10 +101,10 @@ def _convolution(seen: Observed, node: Node) -> Convolution:
 def _product(net: Net, seen: Observed, node: Node, macs: int) -> MatrixProduct:
     """Any other op that multiplies, such as fused attention or an LSTM, counts as a product of the same size."""
     shape = seen.shape.get(node.outputs[0]) or (1,)
-    outputs = max(shape[-1], 1)
-    positions = max(prod(shape[:-1]), 1)
+    outputs = shape[-1]
+    positions = prod(shape[:-1])
     has_weight = any(net.constant(name) for name in node.inputs[:2])
-    matrices = 0 if has_weight else max(prod(shape[:-2]), 1)
+    matrices = 0 if has_weight else prod(shape[:-2])
     return MatrixProduct(outputs=outputs, inputs=macs / (outputs * positions), positions=positions, matrices=matrices)
 
 
@@ -122,7 +131,7 @@ def _elementwise(net: Net, seen: Observed, node: Node, op: str) -> Elementwise:
     elif op in ("Add", "Mul") and _is_picture(seen, node.outputs[0]):
         channels = seen.shape[node.outputs[0]][1]
         broadcasts = len({seen.shape.get(name) for name in node.inputs}) > 1
-        rows = elements // max(channels, 1) if broadcasts else 0
+        rows = elements // channels if broadcasts else 0
     return Elementwise(op=op, outputs=elements, rows=rows)
 
 

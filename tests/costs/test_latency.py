@@ -138,3 +138,10 @@ def test_a_move_can_replace_a_node_that_multiplies_nothing():
     model.graph.node[1].op_type = "Abs"  # as quick as a Relu, and not fused into the layer before
     assert time(np.array([0, 0, 0])) == pytest.approx(predicted(model), rel=0.01)
     assert time(np.array([0, 0, 1])) > 1.2 * predicted(model)
+
+
+def test_layers_that_saw_no_rows_still_take_time():
+    body = "kept = Compress<axis=0>(x, none) h = Conv(kept, w) p = GlobalAveragePool(h) f = Flatten(p) y = MatMul(f, v)"
+    model = build("(float[1,4,6,6] x) => (float[?,2] y)", body, w=(8, 4, 3, 3), v=(8, 2), none=np.array([False]))
+    assert all(each.operation.positions for each in described(model))
+    assert 0 < predicted(model) < np.inf

@@ -28,7 +28,7 @@ def time_saved(net: Net, seen: Observed, site: Site, time: Timing) -> float:
         return WEIGHT_WORTH * prod(shape) if saved_bytes >= LEAST_SAVED_BYTES else 0.0
     if site.node.op in MOVING:
         return 0.0
-    in_float = describe_node(net, _without_empty_axes(seen, site), site.node)
+    in_float = describe_node(net, seen, site.node)
     return float(time([in_float]) - time([replace(in_float, int8=True)]))
 
 
@@ -53,13 +53,8 @@ def calibration_saving(seen: Observed, name: str, time: Timing) -> float:
     return float(time(operations))
 
 
-def _without_empty_axes(seen: Observed, site: Site) -> Observed:
-    """An axis whose length follows the data may have been empty in the run that was observed. It counts as 1."""
-    names = [name for name in (*site.node.reads, *site.node.outputs) if name in seen.shape]
-    return replace(seen, shape={name: tuple(max(size, 1) for size in seen.shape[name]) for name in names})
-
-
 def _elements(seen: Observed, name: str) -> int:
+    """An axis whose length follows the data may have been empty in the run that was observed. It counts as 1."""
     return prod(max(size, 1) for size in seen.shape[name])
 
 
