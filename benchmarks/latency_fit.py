@@ -18,7 +18,6 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from networks import FAMILIES, Network
-from numpy._core._multiarray_umath import __cpu_features__
 from scipy.optimize import nnls
 
 from onnx_merge.costs import cpus
@@ -28,7 +27,7 @@ from onnx_merge.io.load import load
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.runtime.probe import observe
 
-HOST = "avx512" if __cpu_features__["AVX512F"] else "avx2"
+HOST = "avx512" if "X86_V4" in np.show_config("dicts")["SIMD Extensions"]["found"] else "avx2"
 MOST_WORK = 4e8  # of the commonest kind in one network, so that the sweep takes minutes
 MOST_INPUT = 2e6  # elements
 ROUNDS = 5

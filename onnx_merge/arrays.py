@@ -27,11 +27,16 @@ class Lazy:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[], Array]
+    read_rows: Callable[[Array], Array] | None = None  # where some rows can be had without reading all
 
     @classmethod
     def of(cls, array: Array) -> Lazy:
         """Wrap an array that is already in memory."""
         return cls(array.shape, array.dtype, lambda: array)
+
+    def rows(self, indices: Array) -> Array:
+        """Return a copy of the entries at some indices of the first axis, counted from 0."""
+        return self.read_rows(indices) if self.read_rows else self.read()[indices]
 
     @property
     def size(self) -> int:
@@ -96,13 +101,23 @@ class Store:
 
         def read() -> Array:
             result = np.empty(shape, dtype)
-            with self._read_lock:
-                self._file.seek(region.offset)
-                self._file.readinto(raw(result))
+            self._read_into(result, region.offset)
+            return result
+
+        def read_rows(indices: Array) -> Array:
+            result = np.empty((len(indices), *shape[1:]), dtype)
+            for position, index in enumerate(indices.tolist()):
+                row = result[position : position + 1]
+                self._read_into(row, region.offset + index * row.nbytes)
             return result
 
         weakref.finalize(read, self._free_regions.append, region)
-        return Lazy(shape, dtype, read)
+        return Lazy(shape, dtype, read, read_rows)
+
+    def _read_into(self, array: Array, offset: int) -> None:
+        with self._read_lock:
+            self._file.seek(offset)
+            self._file.readinto(raw(array))
 
     def _allocate(self, size: int) -> _FileRegion:
         """Take the smallest free region that holds `size` bytes, or else a new one at the end of the file."""

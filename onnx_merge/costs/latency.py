@@ -66,9 +66,9 @@ class Latency:
         return sum(step.runs * float(cpu.time([step.operation])) for step in self._steps)
 
     def operation(self, key: int) -> Operation:
-        """Describe one node, so that a move can describe what it would make of it."""
+        """Describe one node at work on one sample, so that a move can describe what it would make of it."""
         structure = self._structure
-        return describe_node(structure.net, structure.seen, structure.net.nodes[key]).batched(self._batch)
+        return describe_node(structure.net, structure.seen, structure.net.nodes[key])
 
     def is_slower(self, group: int, candidates: Array, widths: Array) -> Array:
         """Tell, for each candidate width of a group, whether its nodes would take longer than they did, on any CPU.
@@ -98,7 +98,7 @@ class Latency:
             for step, pair in self._factored_steps(offer).items():
                 saved[:-1] += _saved_by_factors(cpu, step, pair, removed)
             for added in offer.added:
-                saved -= added.count * cpu.time([added.operation])
+                saved -= added.count * cpu.time([added.operation.batched(self._batch)])
             faster &= saved[:-1] > 0
         return faster
 
@@ -107,11 +107,11 @@ class Latency:
 
         A `profile` holds measured times by the names of values. It shares the total out among the layers as measured.
         """
-        parts = self._terms
-        modelled = Cost(self._full, [_term(part, 1.0) for part in parts])
-        widths = [self._effective_widths(group, offers[group].sizes, modelled) for group in range(len(self._full))]
-        scales = self._measured_scales(profile or {})
-        cost = Cost(self._full, [_term(part, scales.get(part.step.owner, 1.0)) for part in parts])
+        cost = Cost(self._full, [_term(part, 1.0) for part in self._terms])
+        widths = [self._effective_widths(group, offers[group].sizes, cost) for group in range(len(self._full))]
+        if profile:
+            scales = self._measured_scales(profile)
+            cost = Cost(self._full, [_term(part, scales.get(part.step.owner, 1.0)) for part in self._terms])
         return Pricing(cost, offers, [self._effect(offer) for offer in offers], widths)
 
     @cached_property
@@ -185,7 +185,7 @@ class Latency:
 
     def _factored_steps(self, offer: Offer) -> dict[_Step, Factored]:
         return {
-            step: pair
+            step: Factored(pair.first.batched(self._batch), pair.second.batched(self._batch))
             for key, pair in offer.factored.items()
             for step in self._steps_by_key.get(key, ())
             if _multiplies(step.operation)
@@ -249,7 +249,9 @@ class Latency:
         for step, pair in self._factored_steps(offer).items():
             for index in self._terms_of.get(step, ()):
                 left[index] = _left_by_factors(self._terms[index], pair, len(offer.sizes) - 1)
-        added = sum((each.count * typical_time([each.operation]) for each in offer.added), np.zeros(len(offer.sizes)))
+        added = np.zeros(len(offer.sizes))
+        for each in offer.added:
+            added += each.count * typical_time([each.operation.batched(self._batch)])
         return Effect(left, added)
 
 

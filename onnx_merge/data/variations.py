@@ -62,7 +62,7 @@ def stored(stacked: Feed, store: Store) -> Block:
     handles = {name: store.keep(x) for name, x in stacked.items()}
 
     def read(rows: Array) -> Feed:
-        return {name: handle.read()[rows] for name, handle in handles.items()}
+        return {name: handle.rows(rows) for name, handle in handles.items()}
 
     count = len(next(iter(stacked.values())))
     shapes = {name: handle.shape[1:] for name, handle in handles.items()}

@@ -44,15 +44,12 @@ def remarks(verdict: Verdict, int8_gain: float | None, lossless: bool, options: 
     """Say where a result that is written is less than the user may have hoped for."""
     score = verdict.score
     if score and options.max_drop and options.searches:
-        noise = score.high - score.drop
         if lossless:
             yield f"no lossy model could be shown to be within --max-drop {options.max_drop:g}"
-        if noise > options.max_drop / 2:
-            # The noise falls as the root of the held-out samples, which are half of all. Aim for a quarter.
-            needed = 2 * score.samples * (4 * noise / options.max_drop) ** 2
+        if score.noise > options.max_drop / 2:
             yield (
-                f"sampling noise takes {noise:.2g} of the {options.max_drop:g} points allowed. More samples would "
-                f"allow a smaller model: about {_two_digits(needed):,.0f} would do"
+                f"sampling noise takes {score.noise:.2g} of the {options.max_drop:g} points allowed. More samples "
+                f"would allow a smaller model: about {score.samples_for(options.max_drop / 4)} would do"
             )
     if int8_gain and int8_gain < SETTINGS.least_int8_gain:
         yield "int8 is no faster here than the same model in float; it only makes the file smaller"

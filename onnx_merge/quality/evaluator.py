@@ -219,7 +219,5 @@ def _drop_objection(score: Drop, limit: float) -> gate.Objection | None:
     reason += f", over --max-drop {limit:g}"
     room = limit - score.drop
     if room > 0:
-        # The interval narrows with the root of the number of samples, and half of the user's samples are tested.
-        needed = 2 * score.samples * ((score.high - score.drop) / room) ** 2
-        reason += f" (about {float(f'{needed:.2g}'):,.0f} samples would tell)"
+        reason += f" (about {score.samples_for(room)} samples would tell)"
     return gate.Objection(reason, score.high / limit)

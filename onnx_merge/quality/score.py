@@ -47,6 +47,19 @@ class Drop:
     high: float
     samples: int  # 0 for the user's own function, whose drop has no interval
 
+    @property
+    def noise(self) -> float:
+        """How far the interval reaches above the drop."""
+        return self.high - self.drop
+
+    def samples_for(self, noise: float) -> str:
+        """Return about how many samples the user would have to pass for the noise to fall to `noise`, in digits.
+
+        The noise falls with the root of the number of test samples, which are half of all.
+        """
+        needed = 2 * self.samples * (self.noise / noise) ** 2
+        return f"{float(f'{needed:.2g}'):,.0f}"
+
 
 class Scorer(Protocol):
     """Measures the drop of a candidate: on the validation samples in a search, and on the test samples at its end."""

@@ -10,7 +10,6 @@ from helpers import build, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from moves import low_rank, planned
-from numpy._core._multiarray_umath import __cpu_features__
 from quantising import Run
 
 from onnx_merge.costs.cpus import CPUS, WEIGHTS, typical_time
@@ -26,6 +25,7 @@ from onnx_merge.runtime.engine import Engine
 from onnx_merge.tracing import analyse
 
 SEEDED = settings(max_examples=25, derandomize=True, deadline=None)
+SIMD = np.show_config("dicts")["SIMD Extensions"].get("found", [])
 PICTURES = normal(12, 32, 16, 16)
 
 
@@ -49,7 +49,7 @@ def convs():
     return build("(float[N,32,16,16] x) => (float[N,16,16,16] y)", body, **weights)
 
 
-@pytest.mark.skipif(not __cpu_features__.get("AVX2"), reason="the blocks are those of x86 CPUs")
+@pytest.mark.skipif("X86_V3" not in SIMD, reason="the blocks are those of x86 CPUs")
 @SEEDED
 @given(st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16]), st.sampled_from([1, 4, 8, 16]), st.sampled_from([1, 2, 4, 6, 16]))
 def test_it_knows_which_convs_onnxruntime_runs_on_blocks(tmp_path_factory, inputs, units, groups):
@@ -61,7 +61,7 @@ def test_it_knows_which_convs_onnxruntime_runs_on_blocks(tmp_path_factory, input
     ort.InferenceSession(model.SerializeToString(), options)
     (node,) = [node for node in onnx.load(options.optimized_model_filepath).graph.node if node.op_type == "Conv"]
     (conv,) = [each.operation for each in described(model) if isinstance(each.operation, Convolution)]
-    assert conv.is_blocked(16 if __cpu_features__["AVX512F"] else 8) == (node.domain == "com.microsoft.nchwc")
+    assert conv.is_blocked(16 if "X86_V4" in SIMD else 8) == (node.domain == "com.microsoft.nchwc")
 
 
 @SEEDED

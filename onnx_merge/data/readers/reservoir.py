@@ -92,6 +92,6 @@ class Reservoir:
 
         def read(wanted: Array) -> Feed:
             positions = np.searchsorted(rows, wanted)
-            return {name: x.read()[positions] for name, x in copies.items()}
+            return {name: x.rows(positions) for name, x in copies.items()}
 
         return replace(block, read=read, kept=rows)
