@@ -41,7 +41,7 @@ def parse_range(value: Any) -> tuple[float, float]:
 def parse_by_name[T](given: Any, separator: str, flag: str, form: str, convert: Callable[[Any], T]) -> dict[str, T]:
     """Parse an option that holds a value for each of several names. `convert` parses each value.
 
-    `given` is a mapping, one or more strings with `separator` between name and value, or a bare value. A value without
+    `given` is a mapping, one or more strings with `separator` between name and value, or a bare list. A value without
     a name gets the key "", which stands for every name. A `UsageError` says that `flag` takes `form`.
     """
     try:

@@ -96,7 +96,7 @@ class Options:
     provider: str | None = None
     threads: int | None = None
 
-    # Constants of the paper's methods, which only the library sets
+    # Numerical constants, which only the library sets
     gamma: tuple[float, float, float] = (1.0, 1.0, 1.0)
     epsilon: float = 1e-5
     ridge: float | None = None

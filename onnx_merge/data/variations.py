@@ -13,7 +13,7 @@ from ..runtime.samples import Block
 from ..settings import SETTINGS
 from .synthetic.shapes import image_axis
 
-MIN_FLATTENED_SIDE = 16  # a shorter row of numbers is not taken for a flattened image
+MIN_FLATTENED_SIDE = 16  # a row of fewer numbers than its square is not taken for a flattened image
 FLATTENED_TRIAL_SAMPLES = 16  # enough to see whether rows are images
 
 # Images are moved in groups, each by one random transform, which is much faster than one for each image.

@@ -18,7 +18,7 @@ class Move:
     1. `rewrite`: each move edits the graph and its weights.
     2. The refit: layer by layer, the weights are fitted to give the original's values again.
     3. `reshape`: each move makes the edits after which the student's rows no longer match the original's.
-    4. Distillation: all the weights are trained on the original's outputs.
+    4. Distillation: the layers' weights are trained on the original's outputs.
     5. `emit`: each move puts the finished net into the form in which it is written.
 
     A move overrides the stages in which it acts. In each, `sizes` holds the size chosen from each of its offers.

@@ -248,7 +248,7 @@ def _sharpness(part: Part, values: Values) -> float:
     Scores that are no logits, such as those of a net trained on squared error, lie close together. Their probabilities
     would be nearly equal, so that a changed answer would seem to cost nothing.
     """
-    is_known_scale = part.centred or part.squashed  # the graph itself has a Softmax for them
+    is_known_scale = part.centred or part.squashed  # they are known to be read through a Softmax
     if part.link != "Softmax" or is_known_scale:
         return 1
     spread = float(read(part, values).std(part.axis).mean())

@@ -46,7 +46,7 @@ class Part:
         name: The value's name in the graph.
         axis: The axis of the channels.
         link: "Softmax" or "Sigmoid", if the values are scores that this function turns into probabilities.
-        centred: Whether a shift of all the channels means nothing, because the graph applies a Softmax.
+        centred: Whether a shift of all the channels means nothing, as before a Softmax or in a vocabulary's logits.
         cells: How many cells the sample had that the net was observed on.
         dynamic: The axes after the first whose size follows the input's.
         raw: Whether the values are a layer's own results, and so may be scores though the graph does not say so.

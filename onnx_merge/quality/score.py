@@ -55,7 +55,7 @@ class Drop:
     def samples_for(self, noise: float) -> str:
         """Return about how many samples the user would have to pass for the noise to fall to `noise`, in digits.
 
-        The noise falls with the root of the number of test samples, which are half of all.
+        The noise falls with the root of the number of test samples, which are up to half of all.
         """
         needed = 2 * self.samples * (self.noise / noise) ** 2
         return f"{float(f'{needed:.2g}'):,.0f}"

@@ -1,7 +1,7 @@
 """Fits a Conv, Gemm or MatMul as two thin layers, from rows of its input.
 
 A Conv has two forms. The channel form is k×k to a few channels, and then 1×1. The spatial form (Jaderberg et al., 2014)
-is k×1 and then 1×k, and is taken wherever the window has two axes to part.
+is k×1 and then 1×k, and is taken wherever the window has two axes to part and does not equal its stride.
 """
 
 import numpy as np

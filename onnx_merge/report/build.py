@@ -160,7 +160,7 @@ def inputs(data: Calibration, real: Samples | None) -> Inputs:
 
 
 def add_verdict(report: Report, task: Task, verdict: Verdict, data: Calibration, real: Samples | None) -> None:
-    """Add a verdict and the samples that it was reached on. `report.lossless` must be set already."""
+    """Add a verdict and the samples that it was reached on. It counts as lossy unless `report.lossless` is set."""
     report.inputs = inputs(data, real)
     report.score = verdict.score
     report.error = verdict.distance.error

@@ -25,7 +25,7 @@ from .tree import Scope, ScopeTree
 
 HIDDEN = "onnx_merge_hidden"  # true, but an input, so that nothing computed from it counts as a constant
 
-# A loop is unrolled to as many iterations as fit in `MOST_NODES`, within these bounds.
+# A loop is unrolled as often as a route runs it, up to a cap: what fits in `MOST_NODES`, within these bounds.
 LEAST_ITERATIONS = 2
 MOST_ITERATIONS = 12
 MOST_NODES = 512

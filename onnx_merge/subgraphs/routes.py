@@ -43,7 +43,7 @@ class Route:
 
     example: Feed
     counts: Array  # how often each scope runs on the example
-    share: float  # of the user's samples; 0 for a route that only a made-up input takes
+    share: float  # of the user's samples, which may be 0; without any samples, 1 for every route
 
 
 def is_switch(x: Array) -> bool:

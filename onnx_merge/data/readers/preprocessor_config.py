@@ -2,7 +2,7 @@
 
 The file is followed whole or refused, since images that are prepared a little wrongly would go unnoticed. Throughout,
 `stated` is what the file says, `config` is that with the processor's defaults added, and `processor` is the
-processor's short name, such as "vit", or None if the file names none.
+processor's short name, such as "vit", or None if neither the file nor the model's type gives one.
 """
 
 from collections.abc import Sequence

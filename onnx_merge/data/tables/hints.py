@@ -13,7 +13,7 @@ class CsvHints:
         label: The name or number of the labels' column, if `--labels` gives one.
         input_sizes: For a table of numbers, how many columns each of the model's inputs takes (0 if that varies).
             None means that the cells may hold any text.
-        allow_spaces: Whether spaces may separate cells that are not all numbers, as in "cat.png 3".
+        allow_spaces: Whether spaces may separate the cells of a table that may hold text, as in "cat.png 3".
     """
 
     names: Sequence[str] = ()

@@ -185,7 +185,7 @@ def slice_gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
 
 
 def sliced_indices(length: int, start: int, end: int, step: int) -> Array:
-    """Return the indices that a Slice takes from an axis. Unlike Python, ONNX clamps a start before the axis to 0."""
+    """Return the indices that a Slice takes from an axis. ONNX clamps a start before the axis to 0, at any step."""
     return np.arange(length)[max(start, -length) : end : step]
 
 

@@ -15,7 +15,7 @@ from ..core.net import Net, Node
 from ..layers.kernels import kernel_of
 from ..shapes.observed import Observed
 from ..shapes.terms import spell
-from .fusion import JUDGED_SUFFIX
+from .fusion import PART_MARK
 
 Rewrite = Callable[[Net, Observed], Net | None]  # None where it finds nothing to do
 _NodeRule = Callable[[Net, Observed, Node], list[onnx.NodeProto] | None]  # the nodes to put in the place of one
@@ -99,7 +99,7 @@ def _as_matmul(net: Net, seen: Observed, node: Node) -> list[onnx.NodeProto] | N
     inputs = prod(size[axis] for axis in summed_axes)
     units = [size[axis] for axis in unit_axes]
     same_batch = [0] * len(batch_axes)  # a 0 tells Reshape to keep a size
-    b = Builder(net.opset, node.outputs[0] + JUDGED_SUFFIX)
+    b = Builder(net.opset, node.outputs[0] + PART_MARK)
     matrix = b.Reshape(_permuted(b, weight, weight_axes, summed_axes + unit_axes), [inputs, prod(units)])
     x = _permuted(b, x, x_axes, batch_axes + summed_axes)
     if len(summed_axes) > 1:

@@ -1,7 +1,7 @@
 """Fused nodes are read as their parts and written whole again, so that nothing else needs to know them.
 
 The parts are the weighted op, an Add of a computed operand (FusedConv's Z, Gemm's C), and the activation. The last part
-has the fused node's output. The values between the parts have that name too, followed by `MARK` and more.
+has the fused node's output. The values between the parts have that name too, followed by `PART_MARK` and more.
 """
 
 import copy
@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 from ..core.builder import Builder
 
-JUDGED_SUFFIX = "/onnx_merge_part"
+PART_MARK = "/onnx_merge_part"
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm"}  # onnxruntime's op -> the weighted op in it
 _SPLIT = (*_FUSED, "Gemm")
 _ADDEND_INPUT = {"Conv": 3, "Gemm": 2}
@@ -46,7 +46,7 @@ def split(node: onnx.NodeProto, constants: Mapping[str, int], opset: int) -> lis
     if node.op_type == "Gemm" and not addend:
         return [node]
 
-    stem = node.output[0] + JUDGED_SUFFIX
+    stem = node.output[0] + PART_MARK
     weighted = helper.make_node(op, inputs[:position] if addend else inputs, [f"{stem}0"], node.name)
     weighted.attribute.extend(attribute for attribute in node.attribute if not _is_of_activation(attribute))
     parts = [weighted]
@@ -138,7 +138,7 @@ def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> It
 
 def _original_output(name: str) -> str:
     """Return the output of the node whose parts compute a value. For any other value, that is the value itself."""
-    return name.split(JUDGED_SUFFIX)[0]
+    return name.split(PART_MARK)[0]
 
 
 def _read_from_outside(nodes: list[onnx.NodeProto]) -> set[str]:
@@ -146,7 +146,7 @@ def _read_from_outside(nodes: list[onnx.NodeProto]) -> set[str]:
     outputs = set()
     for node in nodes:
         for name in node.input:
-            if JUDGED_SUFFIX in name and _original_output(name) != _original_output(node.output[0]):
+            if PART_MARK in name and _original_output(name) != _original_output(node.output[0]):
                 outputs.add(_original_output(name))
     return outputs
 

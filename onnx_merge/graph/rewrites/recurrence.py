@@ -15,7 +15,7 @@ from ...arrays import Array, Lazy
 from ..core.net import Net, Node
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-JUDGED_SUFFIX = "/onnx_merge_gates"  # ends the name of the projection that a core reads
+GATES_MARK = "/onnx_merge_gates"  # ends the name of the projection that a core reads
 MOST_GATES = 8192  # of all units and directions; the identity has the square
 
 # The inputs of the three ops. A row is one gate of one unit.
@@ -32,7 +32,7 @@ _COPYING = {"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", 
 
 def is_core(node: Node) -> bool:
     """Whether a node is the recurrent part of an op that `parted` has split."""
-    return node.op in GATES and node.inputs[_DATA].endswith(JUDGED_SUFFIX)
+    return node.op in GATES and node.inputs[_DATA].endswith(GATES_MARK)
 
 
 def identity(like: Array) -> Lazy:
@@ -57,7 +57,7 @@ def parted(net: Net) -> Net | None:
     originals = {}
     for node in net.nodes.values():
         if _can_split(net, node, users):
-            gates = net.fresh_name(f"{node.inputs[_WEIGHT]}_") + JUDGED_SUFFIX
+            gates = net.fresh_name(f"{node.inputs[_WEIGHT]}_") + GATES_MARK
             originals[gates] = node.proto
             protos += _split(net, node, gates, stored)
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ...graph.core.net import Node
 from ...graph.ops.macs import node_macs
 from ...graph.ops.sizing import TO_THE_END
-from ...graph.rewrites.fusion import JUDGED_SUFFIX
+from ...graph.rewrites.fusion import PART_MARK
 from ...graph.shapes.observed import Observed
 from ...graph.shapes.sizes import Dim
 from ...graph.tokens.axes import Place, is_old_softmax, picked, sources, stands_alone
@@ -176,7 +176,7 @@ def _is_misfit(
     """Whether the region could as well start after `node`, or cannot start before it."""
 
     def can_cut(name: str, place: Place) -> bool:
-        is_inside_a_fused_op = JUDGED_SUFFIX in name
+        is_inside_a_fused_op = PART_MARK in name
         return not is_inside_a_fused_op and region.has_own_axis(structure.seen, name, place)
 
     places = nodes[node]
