@@ -41,6 +41,12 @@ def predictions(model: Model, feed: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.concatenate([y.reshape(len(y), -1).argmax(1) for y in outputs(model, feed)])
 
 
+def pooled(tokens: np.ndarray, feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The mean of each sentence's tokens, scaled to a length of 1."""
+    vectors = (tokens * feed["attention_mask"][..., None]).sum(1)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
 @dataclass
 class Case:
     folder: Path
@@ -62,9 +68,8 @@ class Case:
         feed = dict(self._test)
         if (labels := feed.pop("labels")).dtype.kind != "f":
             return 100 * float((predictions(model, feed) == labels).mean())
-        pooled = (np.concatenate(list(outputs(model, feed))) * feed["attention_mask"][..., None]).sum(1)
-        pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
-        return 100 * float(spearmanr((pooled[::2] * pooled[1::2]).sum(1), labels).statistic)
+        vectors = pooled(np.concatenate(list(outputs(model, feed))), feed)
+        return 100 * float(spearmanr((vectors[::2] * vectors[1::2]).sum(1), labels).statistic)
 
 
 def cases() -> list[Case]:

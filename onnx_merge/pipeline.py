@@ -108,7 +108,7 @@ def _run[T](
 
 def _choose_view(plain: ModelView, options: Options) -> ModelView:
     if options.quantize:
-        return make_view(plain, int8_opset=LEAST_OPSET, check=quantize.check)
+        return make_view(plain, int8_opset=LEAST_OPSET, check=quantize.check_flat)
     return make_view(plain)
 
 

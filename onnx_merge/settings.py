@@ -99,9 +99,14 @@ class Settings:
     speed_margin: float = 1.03  # keeps the noise of the last timing from failing a finished model
     speed_margins: tuple[int, ...] = (1, 3, 6)  # the powers of it that the first and each further goal add
 
-    # Int8
-    int8_loss: float = 0.01  # that quantising may add, unless a search sets it; the worst layers stay float
-    int8_retreats: tuple[int, ...] = (1, 4, 16)  # how many times less loss each candidate may add
+    # Int8: docs/int8.md
+    int8_price: float = 0.2  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.002
+    int8_retreats: tuple[int, ...] = (1, 3, 10, 30)  # how many times less loss each candidate may add
+    conv_equalising: float = 0.75  # from 0, which equalises a Conv's weights alone, to 1, which equalises its input
+    product_equalising: float = 0.5  # the same for a MatMul, whose input can have a scale for each row, and needs less
+    least_smoothing_gain: float = 2.0  # times less squared error, for which a Mul before a MatMul is worth its time
+    headroom: float = 1.25  # unseen samples are taken to reach this many times as far as those seen
+    feedback_damping: float = 1.0  # of the input moments, for each column a row: they fit their own samples too well
     least_int8_gain: float = 1.05  # with a smaller measured speed-up, the summary says that int8 only saves bytes
 
     # Distillation
@@ -141,6 +146,7 @@ class Effort:
     most: float  # training
     rivals: bool  # whether a plan is built beside one that only narrows, to take the better
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
+    calibrated: int  # the samples that a large model's int8 ranges are taken from
 
     @staticmethod
     def cost(macs: float, elements: float, nodes: float) -> float:
@@ -167,6 +173,10 @@ class Effort:
         wanted = max(self.probed * samples + 2e9 / cost, 1)
         return int(min(wanted, 512, samples))
 
+    def calibration(self, cost: float) -> int:
+        """Return how many samples int8 takes its ranges from: the effort's number, and more where they are cheap."""
+        return int(min(self.calibrated * max(1, 5e8 / cost), 1024))
+
     def training(self, cost: float, samples: int, params: float) -> float:
         """Return the work for distillation. A tiny model gets less, as it converges long before the base is spent."""
         base = self.base * min(1, params / 2e5)
@@ -174,7 +184,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(base=1e11, passes=0, most=1e11, rivals=False, probed=1 / 12),
-    "normal": Effort(base=1.5e12, passes=16, most=1.8e13, rivals=True, probed=1 / 3),
-    "high": Effort(base=1.5e13, passes=160, most=1.8e14, rivals=True, probed=1 / 2),
+    "quick": Effort(base=1e11, passes=0, most=1e11, rivals=False, probed=1 / 12, calibrated=24),
+    "normal": Effort(base=1.5e12, passes=16, most=1.8e13, rivals=True, probed=1 / 3, calibrated=64),
+    "high": Effort(base=1.5e13, passes=160, most=1.8e14, rivals=True, probed=1 / 2, calibrated=256),
 }

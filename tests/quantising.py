@@ -29,7 +29,7 @@ from onnx_merge.tracing import analyse
 def always_faster():
     """Int8 is taken to speed up every layer, and to cost the ops between them nothing."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speed, "time_saved", lambda net, seen, site, time: 1e6 if site.weight else 0.0)
+        patch.setattr(speed, "time_saved", lambda net, seen, site, time: 1e6 if site.weights and site.rounds else 0.0)
         yield
 
 

@@ -5,8 +5,8 @@ module answers the planner's questions from those. Times are nanoseconds of one 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -53,13 +53,25 @@ class Latency:
     """The predicted time of one traced net."""
 
     def __init__(
-        self, structure: Structure, runs: Callable[[Sequence[int]], Array] | None = None, batch: int = 1
+        self,
+        structure: Structure,
+        runs: Callable[[Sequence[int]], Array] | None = None,
+        batch: int = 1,
+        int8: Collection[int] = (),
     ) -> None:
-        """`runs` tells how often each of some nodes runs for a sample, where that is not once."""
+        """`runs` tells how often each of some nodes runs for a sample, where that is not once.
+
+        The nodes whose keys are in `int8` count as running on integers, if that is faster.
+        """
         self._structure = structure
         self._runs = runs
         self._batch = batch
+        self._int8 = int8
         self._full = full_widths(structure)
+
+    def in_int8(self, keys: Collection[int]) -> Latency:
+        """Return the time of the same net where the nodes with these keys may run on integers."""
+        return Latency(self._structure, self._runs, self._batch, keys)
 
     def total(self, cpu: Cpu) -> float:
         """Return the time of the net as it was traced."""
@@ -102,17 +114,31 @@ class Latency:
             faster &= saved[:-1] > 0
         return faster
 
-    def pricing(self, offers: Sequence[Offer], profile: Mapping[str, float] | None = None) -> Pricing:
+    def pricing(self, offers: Sequence[Offer], scales: Mapping[int, float] | None = None) -> Pricing:
         """Return the time of any choice among the offers, of which the first are the groups'.
 
-        A `profile` holds measured times by the names of values. It shares the total out among the layers as measured.
+        `scales`, from `measured_scales`, share the total out among the layers as it was measured.
         """
         cost = Cost(self._full, [_term(part, 1.0) for part in self._terms])
         widths = [self._effective_widths(group, offers[group].sizes, cost) for group in range(len(self._full))]
-        if profile:
-            scales = self._measured_scales(profile)
+        if scales:
             cost = Cost(self._full, [_term(part, scales.get(part.step.owner, 1.0)) for part in self._terms])
         return Pricing(cost, offers, [self._effect(offer) for offer in offers], widths)
+
+    def measured_scales(self, profile: Mapping[str, float]) -> dict[int, float]:
+        """Return, for each layer that the profile shows, its measured share of the time over its modelled share.
+
+        A `profile` holds measured times by the names of values.
+        """
+        measured = Counter[int]()
+        for name in self._owners.keys() & profile.keys():
+            measured.update({self._owners[name]: profile[name]})
+        modelled = Counter[int]()
+        for part in self._terms:
+            modelled.update({part.step.owner: part.time * part.step.runs})
+        owners = [owner for owner in sorted(+measured) if modelled[owner]]
+        unit = sum(modelled[owner] for owner in owners) / (sum(measured[owner] for owner in owners) or 1)
+        return {owner: unit * measured[owner] / modelled[owner] for owner in owners}
 
     @cached_property
     def _owners(self) -> dict[str, int]:
@@ -137,7 +163,10 @@ class Latency:
         for each, count in zip(self._described, runs):
             outputs, inputs = self._shares(each)
             owner = self._owners.get(each.node.outputs[0], NO_NODE)
-            steps.append(_Step(each.operation.batched(self._batch), outputs, inputs, each.node.key, owner, count))
+            operation = each.operation.batched(self._batch)
+            if each.node.key in self._int8:
+                operation = min(operation, replace(operation, int8=True), key=lambda form: float(typical_time([form])))
+            steps.append(_Step(operation, outputs, inputs, each.node.key, owner, count))
         return steps
 
     @cached_property
@@ -185,11 +214,15 @@ class Latency:
 
     def _factored_steps(self, offer: Offer) -> dict[_Step, Factored]:
         return {
-            step: Factored(pair.first.batched(self._batch), pair.second.batched(self._batch))
+            step: Factored(self._in_place_of(step, pair.first), self._in_place_of(step, pair.second))
             for key, pair in offer.factored.items()
             for step in self._steps_by_key.get(key, ())
             if _multiplies(step.operation)
         }
+
+    def _in_place_of(self, step: _Step, operation: Operation) -> Operation:
+        """Return an operation at the batch and the precision of the step that it replaces."""
+        return replace(operation.batched(self._batch), int8=step.operation.int8)
 
     def _shares(self, described: Described) -> tuple[UnitShares, UnitShares]:
         structure = self._structure
@@ -228,18 +261,6 @@ class Latency:
             widths[group] = width
             smooth.append(modelled.whole - modelled(widths))
         return np.interp(saved, smooth, grid) if smooth[-1] > 0 else candidates
-
-    def _measured_scales(self, profile: Mapping[str, float]) -> dict[int, float]:
-        """For each owner that the profile shows, its measured share of the time over its modelled share."""
-        measured = Counter[int]()
-        for name in self._owners.keys() & profile.keys():
-            measured.update({self._owners[name]: profile[name]})
-        modelled = Counter[int]()
-        for part in self._terms:
-            modelled.update({part.step.owner: part.time * part.step.runs})
-        owners = [owner for owner in sorted(+measured) if modelled[owner]]
-        unit = sum(modelled[owner] for owner in owners) / (sum(measured[owner] for owner in owners) or 1)
-        return {owner: unit * measured[owner] / modelled[owner] for owner in owners}
 
     def _effect(self, offer: Offer) -> Effect:
         left: dict[int, Remainder] = {}

@@ -78,6 +78,20 @@ def within_loss(limits: Sequence[Limit], loss: float) -> Array:
     return _use_slack(limits, choice, allowed, grow=False)
 
 
+def marginal_price(cost: Pricing, choice: Array) -> float:
+    """Return the loss that a choice pays for the last unit of a cost that it saves; 0 if it saves nothing.
+
+    Each offer in use would win back some loss, at some cost, by its next milder option. This is the median of those
+    rates, since sizes come in steps and so scatter around the rate at which they were chosen.
+    """
+    _, prices = cost.linearised(cost.mixture(choice))
+    rates = []
+    for offer, own_prices, option in zip(cost.offers, prices, choice):
+        if option + 1 < len(offer.sizes) and own_prices[option + 1] > own_prices[option]:
+            rates.append((offer.loss[option] - offer.loss[option + 1]) / (own_prices[option + 1] - own_prices[option]))
+    return max(float(np.median(rates)), 0.0) if rates else 0.0
+
+
 def _prices(limits: Sequence[Limit], mixture: Array) -> Array:
     """Return the price `[offers, options]` of each option: a weighted sum of its shares of all the costs."""
     linearised = [limit.cost.linearised(mixture) for limit in limits]

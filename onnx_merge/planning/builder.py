@@ -18,6 +18,7 @@ from ..recovery.refit import refit
 from ..recovery.teacher import TeacherStats
 from ..settings import EFFORTS, SETTINGS
 from ..tracing import TracedModel
+from . import allocate
 from .reduction import Reduction
 
 LEAST_RIDGE = 1e-5  # is added to the user's `ridge`, so that 0 still solves
@@ -35,6 +36,7 @@ class StudentBuilder:
         self._moves = reduction.moves
         self._judges = evaluator.on_working_net
         self._recovers = options.narrowing.recovers
+        self._quantises = options.quantize
         self._ridge = SETTINGS.ridge if options.ridge is None else options.ridge + LEAST_RIDGE
 
         # Where no gradient passes an op, the values that reach it become further targets of the loss.
@@ -56,6 +58,8 @@ class StudentBuilder:
         """
         layers = dict(self.stats.structure.layers)
         student = Student(self._start.net, self._start.alive.copy(), layers, macs=self._moves.costs["macs"](choice))
+        if self._quantises:
+            student.time_price = allocate.marginal_price(self._moves.time, choice)
         steps = list(zip(self._moves.moves, self._moves.sizes(choice)))
         for move, sizes in steps:
             move.rewrite(student, sizes)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..costs import counts
+from ..costs.latency import Latency
 from ..costs.pricing import Pricing
 from ..graph.layers.layer import Layer
 from ..options import Options
@@ -30,7 +31,8 @@ class Moves:
     A *choice* is an array with the index of one option for each of their offers. A *plan* names the sizes instead.
     """
 
-    def __init__(self, model: TracedModel, widths: Widths, moves: list[Move]) -> None:
+    def __init__(self, model: TracedModel, widths: Widths, moves: list[Move], latency: Latency) -> None:
+        """`latency` is that of the model in the precision that it will be written in."""
         self.moves = moves
         self.offers = [offer for move in moves for offer in move.offers]
         self.costs = {
@@ -38,16 +40,17 @@ class Moves:
             "macs": counts.price_macs(model.structure, model.costs["macs"], self.offers, widths.allowed),
         }
         self._model = model
+        self._latency = latency
         self._alive = widths.alive
 
     @cached_property
     def time(self) -> Pricing:
         """The predicted latency of any choice."""
-        return self._model.latency.pricing(self.offers)
+        return self._latency.pricing(self.offers)
 
     def profiled_time(self, profile: Mapping[str, float]) -> Pricing:
-        """Return the same, with each layer's share of the time as a `profile` has measured it."""
-        return self._model.latency.pricing(self.offers, profile)
+        """Return the same, with each layer's share of the time corrected by a `profile` of the float model."""
+        return self._latency.pricing(self.offers, self._model.latency.measured_scales(profile))
 
     @property
     def does_more_than_narrow(self) -> bool:
@@ -109,9 +112,12 @@ def available_moves(model: TracedModel, widths: Widths, options: Options, any_sp
         if "tokens" in wanted and counts_macs:
             moves.append(Tokens(structure, widths.alive, protected, model.latency, any_speed))
 
+    latency = model.latency
     if options.quantize:
-        moves.append(Int8(model.view, keep))
-    return Moves(model, widths, moves)
+        int8 = Int8(model.view, keep)
+        moves.append(int8)
+        latency = latency.in_int8(int8.integer_nodes())
+    return Moves(model, widths, moves, latency)
 
 
 def keep_patterns(model: TracedModel, options: Options) -> list[str]:

@@ -21,6 +21,8 @@ def is_lossy(model: TracedModel, reduction: Reduction, options: Options) -> bool
     widths = reduction.widths
     moves = reduction.moves
     if options.shrinks and not moves.does_more_than_narrow and _narrows_nothing(model, reduction, options):
+        if options.speedup and options.quantize:  # int8 alone may be enough
+            return False
         raise TargetError(f"the target narrows nothing: {'; '.join(_why_nothing_narrows(model, reduction, options))}")
 
     may_stay_live = all(allowed[-1] == live for allowed, live in zip(widths.allowed, widths.live))
@@ -95,6 +97,8 @@ def _why_nothing_narrows(model: TracedModel, reduction: Reduction, options: Opti
     reasons = [*model.structure.remarks, *groups[:MOST_REASONS]]
     if len(groups) > MOST_REASONS:
         reasons.append(f"and {len(groups) - MOST_REASONS} more, which --inspect lists")
+    if options.speedup:
+        reasons.append("--quantize may still make it faster")
     if options.planned:
         reasons += _obstacles(model, reduction, options, next(iter(options.budgets), "macs"))
     return reasons

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from ..costs import counts
 from ..costs.latency import Latency
 from ..errors import UsageError
 from ..graph.layers.readers import embeddings
+from ..graph.layers.weighted_nodes import layer_name
 from ..graph.units import growth
-from ..graph.units.groups import Group, Structure
+from ..graph.units.groups import Group, Structure, name_matches
 from ..options import Method, Options
 
 KEPT = "kept by --keep"
@@ -37,27 +37,40 @@ class Widths:
 
 
 def kept_groups(structure: Structure, patterns: Sequence[str]) -> list[Group]:
-    """Return the groups that `--keep` names. A pattern may name an embedding table instead, which is in no group."""
-    tables = [table.name for table in embeddings(structure)] if patterns else []
-    return [group for pattern in patterns for group in _matching(structure.groups, pattern, "--keep", tables)]
+    """Return the groups that `--keep` names.
+
+    A pattern that names none stands for the groups whose units the nodes of that name put out. There may be none.
+    """
+    kept = []
+    for pattern in patterns:
+        nodes = [
+            node for node in structure.net.nodes.values() if name_matches(layer_name(structure.net, node), pattern)
+        ]
+        named = [group for group in structure.groups if group.matches(pattern)]
+        if not named and not nodes and not any(name_matches(table.name, pattern) for table in embeddings(structure)):
+            raise _no_match(structure.groups, pattern, "--keep", "group or node")
+        kept += named or structure.groups_in(name for node in nodes for name in node.outputs)
+    return kept
 
 
 def layer_retentions(structure: Structure, patterns: Mapping[str, float]) -> dict[Group, float]:
     """Return the retention that `--layer` gives each group that it names."""
     retentions: dict[Group, float] = {}
     for pattern, retention in patterns.items():
-        retentions |= dict.fromkeys(_matching(structure.groups, pattern, "--layer"), retention)
+        named = [group for group in structure.groups if group.matches(pattern)]
+        if not named:
+            raise _no_match(structure.groups, pattern, "--layer", "group")
+        retentions |= dict.fromkeys(named, retention)
     return retentions
 
 
-def _matching(groups: Sequence[Group], pattern: str, flag: str, other_names: Sequence[str] = ()) -> list[Group]:
-    """Return the groups that a pattern matches. Raise if it matches neither a group nor one of `other_names`."""
-    found = [group for group in groups if group.matches(pattern)]
-    if found or any(name == pattern or fnmatchcase(name, pattern) for name in other_names):
-        return found
+def _no_match(groups: Sequence[Group], pattern: str, flag: str, kinds: str) -> UsageError:
+    """Return the error for a pattern that matches none of the `kinds` of things that its option takes."""
     names = [group.name for group in groups]
     near = get_close_matches(pattern.strip("*"), names, SUGGESTIONS, cutoff=0.3) or names[:SUGGESTIONS]
-    raise UsageError(f"{flag} '{pattern}' matches no group; near misses: {', '.join(near)}. --inspect lists them all")
+    return UsageError(
+        f"{flag} '{pattern}' matches no {kinds}; near misses: {', '.join(near)}. --inspect lists them all"
+    )
 
 
 def fixed_groups(structure: Structure, options: Options) -> dict[Group, str]:

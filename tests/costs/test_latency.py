@@ -145,3 +145,26 @@ def test_layers_that_saw_no_rows_still_take_time():
     model = build("(float[1,4,6,6] x) => (float[?,2] y)", body, w=(8, 4, 3, 3), v=(8, 2), none=np.array([False]))
     assert all(each.operation.positions for each in described(model))
     assert 0 < predicted(model) < np.inf
+
+
+def test_with_int8_the_planner_prices_layers_at_their_integer_speed():
+    def whole_time(**options):
+        options = {"macs": 0.5, **options}
+        return reduce(traced(convs(), **options), Options.of(options)).moves.time.whole
+
+    assert whole_time(quantize=True) < whole_time(quantize=True, keep="b") < whole_time()
+
+
+def test_a_deeper_cut_pays_more_for_time():
+    moves = reduce(traced(convs(), macs=0.5), Options.of({"macs": 0.5})).moves
+    for offer in moves.offers:
+        offer.loss = (
+            (offer.sizes[-1] / np.maximum(offer.sizes, 1) - 1) ** 2
+            if offer in moves.moves[0].offers
+            else offer.loss + 1e9
+        )
+        offer.loss[-1] = 0
+    time = moves.time
+    choices = [allocate.within_budget([allocate.Limit(time, share * time.whole)]) for share in (0.7, 0.3)]
+    mild, deep = (allocate.marginal_price(time, choice) for choice in choices)
+    assert allocate.marginal_price(time, allocate.unchanged(moves.offers)) == 0 < mild < deep

@@ -72,14 +72,18 @@ def test_a_judged_value_is_the_one_that_the_written_model_computes():
 
 
 def test_the_layers_that_suffer_stay_float():
-    """One channel between w2 and w3 is so large that it leaves the others no levels."""
-    model = change(change(residual(), "w2", 0, lambda w: 300 * w[0]), "w3", np.s_[:, 0], lambda w: w[:, 0] / 300)
+    """One channel between w2 and w3 is so large that it leaves the others no levels, and cannot be equalised."""
+    body = f"a = Conv{PADS}(x, w1) b = Conv(a, w2) c = Softplus(b) d = Conv(c, w3) y = Conv{PADS}(d, w4)"
+    shapes = {"w1": (16, 4, 3, 3), "w2": (16, 16, 1, 1), "w3": (16, 16, 1, 1), "w4": (8, 16, 3, 3)}
+    model = build("(float[N,4,8,8] x) => (float[N,8,8,8] y)", body, **shapes)
+    change(change(model, "w2", 0, lambda w: 300 * w[0]), "w3", np.s_[:, 0], lambda w: w[:, 0] / 300)
     job = Run(model, IMAGES)
     assert job.stats.loss(job.quantiser.apply(np.inf)[0]) > 0.05
     assert job.written(0.01)[1] == ["w2", "w3"]
     assert job.stats.loss(job.quantiser.apply(0.01)[0]) < 0.01
     assert all(job.quantiser.predict(loss) <= loss for loss in (0, 1e-4, 1e-3, 1e-2))
     assert job.quantiser.apply(0)[0] is job.net
+    assert job.quantiser.predict(np.inf, price=1e-9) < 0.01
 
 
 def test_a_kept_layer_is_not_rounded_by_onnxruntime_either():
@@ -97,7 +101,8 @@ def test_text_with_a_table_a_shared_weight_and_external_data(tmp_path):
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     job = Run(tmp_path / "model.onnx", sentences(200))
     written, _ = job.written()
-    assert sorted(t.data_type for t in written.graph.initializer if len(t.dims) == 2) in ([2, 3], [3, 3])
+    matrices = [t.data_type for t in written.graph.initializer if len(t.dims) == 2 and min(t.dims) > 1]
+    assert matrices == [onnx.TensorProto.INT8] * 2
     assert 0.5 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2
 
 
@@ -199,8 +204,11 @@ def test_calls_in_threads_never_touch_the_root_logger(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (dense(dtype=np.float16), "computes in float16"),
-        (dense("q = QuantizeLinear(h, s) a = DequantizeLinear(q, s)", s=0.1), "already quantised"),
+        (dense(dtype=np.float64), "computes in float64"),
+        (
+            build("(float[N,5] x) => (float[N,5] y)", "q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", s=0.1),
+            "already quantised",
+        ),
         (build("(float[N,5] x) => (float[N,5] y)", "y = Relu(x)"), "has none"),
         (dense("d = Cast<to=11>(h) a = Cast<to=1>(d)", opset=11), "opset 13"),
     ],

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal
 
-from onnx_merge.graph.core.export import export
+from onnx_merge.graph.core.export import commit_edits, export
 from onnx_merge.graph.layers.layer import find_layers
 from onnx_merge.graph.units.surgery import narrow
 from onnx_merge.io.load import load
 from onnx_merge.options import Options
 from onnx_merge.passes.quantize.prepare import prepare
+from onnx_merge.passes.quantize.summary import layer_names
 from onnx_merge.runtime.engine import Engine
 from onnx_merge.tracing import analyse
 
@@ -45,7 +46,7 @@ def test_the_layers_of_a_narrowed_net_keep_their_keys_and_their_tables(model):
     layers = find_layers(prepared.net, prepared.seen)
     assert layers.keys() == structure.layers.keys()
     for key, old in structure.layers.items():
-        assert prepared.names[key] == old.name
+        assert layer_names(commit_edits(student))[key] == old.name
         assert (layers[key].input, layers[key].output) == (old.input, old.output)
         for found, expected in zip(layers[key].read(prepared.net), old.read(student)):
             np.testing.assert_allclose(found, expected, atol=1e-6)
@@ -72,7 +73,7 @@ def test_a_recurrent_op_is_whole_again_and_the_layers_around_it_keep_their_keys(
     net = analysis.structure.net
     prepared = prepare(net, analysis.runner, judged=())
     assert prepared.net.producer == {name: net.producer[name] for name in ("h", "e", "all", "y")}
-    assert prepared.names == {net.producer["h"]: "w1", net.producer["y"]: "w2"}
+    assert layer_names(prepared.net) == {net.producer["h"]: "w1", net.producer["all"]: "W", net.producer["y"]: "w2"}
     assert_equivalent(model, export(prepared.net).whole())
 
 

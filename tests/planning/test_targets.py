@@ -41,7 +41,7 @@ def test_keep_layer_and_round_to():
 
 
 def test_a_pattern_that_matches_nothing_names_near_misses():
-    with pytest.raises(UsageError, match=r"matches no group; near misses: hidden2"):
+    with pytest.raises(UsageError, match=r"matches no group or node; near misses: hidden2"):
         compress(SIGMOID, keep="hiden2")
 
 

@@ -116,5 +116,8 @@ class Op:
     listed, the node counts as having no gradient.
     """
 
+    weights: tuple[int, ...] = ()
+    """The inputs that are weights where they are constant, and so may be stored in 8 bits."""
+
     traits: Trait = Trait.NONE
     """The general facts that hold for the op, joined by `|`."""

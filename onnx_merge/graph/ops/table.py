@@ -107,6 +107,7 @@ _ROWS: list[tuple[str, str, Op]] = [
             gradient=fused_norms.embed_norm_gradient,
             size=sizing.embed_norm_size,
             outputs=(0, 2),
+            weights=(2, 3, 4),
             traits=Trait.LAYER_NORM,
         ),
     ),
@@ -141,7 +142,7 @@ _ROWS: list[tuple[str, str, Op]] = [
     (ONNX, "Concat", Op(indexing.concat_units, indexing.concat_gradient)),
     (ONNX, "Split", Op(indexing.split_units, indexing.split_gradient, outputs=None, traits=Trait.PICKS)),
     (ONNX, "Slice", Op(indexing.slice_units, indexing.slice_gradient, size=sizing.slice_size, traits=Trait.PICKS)),
-    (ONNX, "Gather", Op(indexing.gather_units, indexing.gather_gradient, traits=Trait.PICKS)),
+    (ONNX, "Gather", Op(indexing.gather_units, indexing.gather_gradient, weights=(0,), traits=Trait.PICKS)),
     (ONNX, "GatherElements", Op(gradient=indexing.gather_elements_gradient)),
     (ONNX, "CumSum", Op(gradient=indexing.cumsum_gradient)),
     # Decisions
@@ -159,16 +160,24 @@ _ROWS: list[tuple[str, str, Op]] = [
     (ONNX, "Pad", Op(spatial.pad_units, spatial.pad_gradient, size=sizing.pad_size)),
     (ONNX, "Resize Upsample", Op(spatial.resize_units, spatial.resize_gradient, size=sizing.resize_size)),
     # Ops with weights. For a node that is a layer, `weighted.trace_layer` takes the place of the unit rule.
-    (ONNX, "Conv ConvTranspose", Op(convolution.units, convolution.gradient, convolution.macs, traits=Trait.SPATIAL)),
-    (ONNX, "Gemm", Op(weighted.refuse_computed_weights, weighted.gemm_gradient, weighted.matmul_macs)),
-    (ONNX, "MatMul", Op(products.units, weighted.matmul_gradient, weighted.matmul_macs)),
+    (
+        ONNX,
+        "Conv ConvTranspose",
+        Op(convolution.units, convolution.gradient, convolution.macs, weights=(1,), traits=Trait.SPATIAL),
+    ),
+    (ONNX, "Gemm", Op(weighted.refuse_computed_weights, weighted.gemm_gradient, weighted.matmul_macs, weights=(0, 1))),
+    (ONNX, "MatMul", Op(products.units, weighted.matmul_gradient, weighted.matmul_macs, weights=(0, 1))),
     (
         ORT,
         "FusedMatMul TransposeMatMul",
-        Op(products.units, products.fused_matmul_gradient, weighted.matmul_macs, products.size),
+        Op(products.units, products.fused_matmul_gradient, weighted.matmul_macs, products.size, weights=(0, 1)),
     ),
-    (ONNX, "Einsum", Op(products.units, products.einsum_gradient, products.einsum_macs, products.size)),
-    (ONNX, "LSTM GRU RNN", Op(recurrent.units, through_time.gradient, recurrent.macs, outputs=None)),
+    (
+        ONNX,
+        "Einsum",
+        Op(products.units, products.einsum_gradient, products.einsum_macs, products.size, weights=(0, 1, 2)),
+    ),
+    (ONNX, "LSTM GRU RNN", Op(recurrent.units, through_time.gradient, recurrent.macs, outputs=None, weights=(1, 2))),
     # Fused attention
     (ONNX, "Attention", Op(attention.fused_units, attention_gradients.fused_gradient, attention.fused_macs)),
     (
@@ -179,7 +188,13 @@ _ROWS: list[tuple[str, str, Op]] = [
     (
         ORT,
         "Attention",
-        Op(attention.packed_units, attention_gradients.packed_gradient, attention.packed_macs, sizing.attention_size),
+        Op(
+            attention.packed_units,
+            attention_gradients.packed_gradient,
+            attention.packed_macs,
+            sizing.attention_size,
+            weights=(1,),
+        ),
     ),
     (
         ORT,

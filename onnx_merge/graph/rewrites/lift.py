@@ -1,4 +1,4 @@
-"""Rewrites a net in float32 and in a recent opset. Gradients need both, and int8 needs the opset."""
+"""Rewrites a net in float32 and in a recent opset. Gradients and int8 need both."""
 
 import copy
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ...arrays import Array, Lazy, is_float
 from ..core.builder import Builder
+from ..core.names import renamed
 from ..core.net import Net, Node
 from ..core.protos import STANDARD_DOMAINS, subgraphs
 
@@ -59,6 +60,44 @@ def upgrade_opset(net: Net) -> Net:
             upgraded.stored[name] = net.derived[name]
     upgraded.shell = _lifted_shell(net, b.opset)
     upgraded.opset = b.opset
+    upgraded.keep_only(upgraded.ordered())
+    return upgraded
+
+
+def upgrade_types(net: Net) -> Net:
+    """As `upgrade_opset`, for a net with floats of 16 bits. Its inputs, outputs and matrices keep their types.
+
+    So a Cast stands after each such input and matrix, and before each such output.
+    """
+    upgraded = upgrade_opset(net)
+    graph = upgraded.shell.graph
+    listed_weights = net.stored.keys() - net.defaults
+    inputs = [value for value in graph.input if value.name not in listed_weights]
+    value_infos = [value for value in graph.value_info if value.type.tensor_type.elem_type not in _OTHER_FLOATS]
+    graph.ClearField("input")
+    graph.input.extend(inputs)
+    graph.ClearField("value_info")
+    graph.value_info.extend(value_infos)
+
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    inner = {name: upgraded.fresh_name(f"{name}_float") for name, type_ in types.items() if type_ in _OTHER_FLOATS}
+    for node in list(upgraded.nodes.values()):
+        upgraded.set_node(node.key, renamed(node.proto, inner))
+    for name, inner_name in inner.items():
+        if inner_name in upgraded.producer:
+            upgraded.append(helper.make_node("Cast", [inner_name], [name], to=types[name]))
+        else:
+            upgraded.append(helper.make_node("Cast", [name], [inner_name], to=TensorProto.FLOAT))
+        if net.held(name):
+            upgraded.stored[name] = net.lazy(name)
+
+    for name in [name for name in upgraded.stored if name not in inner and net.constant(name)]:
+        weight = net.lazy(name)
+        if weight.dtype != upgraded.stored[name].dtype and len(weight.shape) > 1:
+            narrow_name = upgraded.fresh_name(f"{name}_stored")
+            upgraded.stored[narrow_name] = weight
+            del upgraded.stored[name]
+            upgraded.append(helper.make_node("Cast", [narrow_name], [name], to=TensorProto.FLOAT))
     upgraded.keep_only(upgraded.ordered())
     return upgraded
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -25,6 +25,11 @@ from .tracer import Tracer, changing_axes, varying
 MAX_WIDTH = 16384  # units that one layer may read; the second moments of its input take the square of that
 SELECTED = "the model itself picks the rows that they work on, and any edit changes its pick"
 _NONE = -1  # in an array of indices
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    """Whether a name is a pattern as it stands, or matches it as a glob. What has no name matches nothing."""
+    return bool(name) and (name == pattern or fnmatchcase(name, pattern))
 
 
 @dataclass(eq=False)
@@ -59,7 +64,7 @@ class Group:
     def matches(self, pattern: str) -> bool:
         """Whether a name or glob matches the group's name, or that of a layer which writes it."""
         names = [self.name, *(layer.name for layer in self.rows)]
-        return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+        return any(name_matches(name, pattern) for name in names)
 
     def freeze(self, reason: str) -> None:
         """Forbid narrowing the group. The first reason is the one that is reported."""
@@ -139,6 +144,11 @@ class Structure:
         if column_units is None:
             return rows, np.ones(layer.inputs, bool)
         return rows, alive[column_units]
+
+    def groups_in(self, names: Iterable[str]) -> list[Group]:
+        """Return the groups that have units in some values."""
+        units = [self.unit[self.trace.labels[name]].ravel() for name in names if name in self.trace.labels]
+        return [self.groups[index] for index in self._group_indices(np.concatenate([np.zeros(0, int), *units]))]
 
     def unit_axes(self, labels: Array) -> list[int]:
         """Return the axes along which the unit changes. A value that can narrow has exactly one."""

@@ -32,6 +32,7 @@ class Student:
     removed: set[int] = field(default_factory=set)  # keys of the nodes whose units went with a block
     sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
     ranks: dict[Weight, int] = field(default_factory=dict)  # the weights that the refit is to fit as two factors
+    time_price: float = 0.0  # the loss that its moves paid for the last nanosecond that they saved
     int8: Net | None = None  # `net` with its layers written in 8 bits
 
     @property

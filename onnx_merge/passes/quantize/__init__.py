@@ -1,5 +1,6 @@
-"""Int8 for a finished net. The layers that suffer most, and those that it would slow down, compute in float."""
+"""Int8 for a finished net. `quantiser.py` tells the steps in order."""
 
-from .quantiser import Quantiser, check
+from .eligibility import check, check_flat
+from .quantiser import Quantiser
 
-__all__ = ["Quantiser", "check"]
+__all__ = ["Quantiser", "check", "check_flat"]

@@ -4,7 +4,7 @@ from ...graph.core.net import Net, Node
 from ...graph.ops import Trait, op_types
 from ...graph.shapes.observed import Observed
 from .nans import is_mild
-from .prepare import has_weight
+from .weights import has_kernel
 
 _NORMS = op_types(Trait.LAYER_NORM)
 # These give only elements of their inputs. The other ops that copy may not: a Cast can overflow, and a Dropout scale.
@@ -24,9 +24,14 @@ def normalised_values(net: Net, seen: Observed) -> set[str]:
             bounded.add(node.outputs[0])
         elif node.op == "Softmax" or (inputs and passes_probabilities):
             probabilities.update(node.outputs)
-        elif inputs and bounded.issuperset(inputs) and (moves or is_mild(net, node) or has_weight(net, node)):
+        elif inputs and bounded.issuperset(inputs) and (moves or _keeps_bounds(net, node)):
             bounded.update(node.outputs)
     return bounded
+
+
+def _keeps_bounds(net: Net, node: Node) -> bool:
+    """Whether a node is an activation, a layer, or fused attention, which averages its values."""
+    return is_mild(net, node) or has_kernel(net, node) or node.op in ("Attention", "MultiHeadAttention")
 
 
 def _divides_by_deviation(net: Net, seen: Observed, node: Node) -> bool:

@@ -1,5 +1,6 @@
-"""Chooses the sites that run in int8: the most time saved for a loss, by a minimum cut at each price of the loss."""
+"""Chooses the sites that run in int8: the best trade of loss for time at a given price, by a minimum cut."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,12 @@ from ...costs.cpus import Timing, typical_time
 from ...graph.core.net import Net
 from ...graph.shapes.observed import Observed
 from . import speed
-from .sensitivity import Losses, Rounding
-from .sites import Scheme, Site
+from .sensitivity import Losses
+from .sites import Rounding, Scheme, Site
+from .weights import WeightForm, saved_bytes
 
-LOG_PRICES = (-15.0, 15.0)  # the range of the price of the loss, as powers of ten
+PRICE_RANGE = 1e15  # of the highest price of time that a search tries, over the lowest
+BISECTIONS = 20
 MOST_FLOW = 2**30  # the flow is in int32
 
 
@@ -31,10 +34,11 @@ class Choice:
 class Chooser:
     """Each item saves some time, adds some loss, and may need other items.
 
-    The items are the sites and, for each rounded value, "some of its nodes are int8" and "all of them are". The first
-    costs the value's loss and its conversion. For a static value the second wins the conversion back. So a float node
-    between int8 ones pays for the conversions around it, and a node that is slower in int8 is taken only where those
-    would cost more. For a MatMul's input that is `bounded`, the second is the step to a calibrated grid.
+    The items are the weights, the sites and, for each rounded value, "some of its nodes are int8" and "all of them
+    are". The first costs the value's loss and its conversion. For a static value the second wins the conversion back.
+    So a float node between int8 ones pays for the conversions around it, and a node that is slower in int8 is taken
+    only where those would cost more. For a MatMul's input that is `bounded`, the second is the step to a calibrated
+    grid. A layer whose weights are taken without its site computes in float.
     """
 
     def __init__(
@@ -45,12 +49,22 @@ class Chooser:
         bounded: Collection[str],
         losses: Losses,
         time: Timing = typical_time,
+        byte_worth: float = 0.0,
     ) -> None:
+        """A byte of the file counts for `byte_worth` nanoseconds."""
         self._sites = sites
         self._gains = [speed.time_saved(net, seen, site, time) for site in sites]
-        self._losses = [losses.weights[site] for site in sites]
+        self._losses = [0.0] * len(sites)
         self._needs: list[tuple[int, int]] = []
         self._calibrating: dict[str, int] = {}  # the item, by value
+        self._storing: dict[tuple[WeightForm, ...], int] = {}  # the item, by a site's weights
+        for item, site in enumerate(sites):
+            if site.weights and site.weights not in self._storing:
+                worth = byte_worth * sum(saved_bytes(net, form) for form in site.weights)
+                self._storing[site.weights] = self._add(worth, losses.weights[site.weights], needs=[])
+            if site.weights:
+                self._needs.append((item, self._storing[site.weights]))
+
         touching: dict[Rounding, list[int]] = {}
         for item, site in enumerate(sites):
             for name in site.rounds:
@@ -82,24 +96,30 @@ class Chooser:
         """The nanoseconds that taking every site saves, after all conversions."""
         return sum(self._gains)
 
-    def within(self, loss: float) -> Choice:
-        """The fastest choice that is predicted to add at most `loss`."""
+    def best(self, price: float = math.inf, most_loss: float = math.inf) -> Choice:
+        """Return the best choice where a nanosecond is worth a loss of `price`, or less to keep within `most_loss`."""
         gains = np.array(self._gains, float)
         losses = np.array(self._losses, float)
         needs = np.array(self._needs, int).reshape(-1, 2)
-        chosen = closure(gains, needs)
-        if losses[chosen].sum() > loss:
+        chosen = closure(gains - losses / price, needs)
+        if losses[chosen].sum() > most_loss:
             chosen = np.zeros_like(chosen)
-            low, high = LOG_PRICES
-            for _ in range(20):
-                middle = (low + high) / 2
-                trial = closure(gains - gains.max() * 10**middle * losses, needs)
-                if losses[trial].sum() <= loss:
-                    high = middle
+            high = min(price, PRICE_RANGE**0.5 / gains.max())
+            low = high / PRICE_RANGE
+            for _ in range(BISECTIONS):
+                middle = (low * high) ** 0.5
+                trial = closure(gains - losses / middle, needs)
+                if losses[trial].sum() <= most_loss:
+                    low = middle
                     chosen = trial
                 else:
-                    low = middle
-        sites = [site for site, taken in zip(self._sites, chosen) if taken]
+                    high = middle
+
+        sites = []
+        for site, is_taken in zip(self._sites, chosen):
+            is_stored = bool(site.weights) and chosen[self._storing[site.weights]]
+            if is_taken or is_stored:
+                sites.append(site if is_taken or not site.rounds else site.stored())
         calibrated = {name for name, item in self._calibrating.items() if chosen[item]}
         return Choice(sites, calibrated, float(losses[chosen].sum()))
 

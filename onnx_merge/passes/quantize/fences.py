@@ -16,14 +16,17 @@ _CROSSED = {"Identity", "Dropout", "Cast", "Pad", "MaxPool", "Reshape", "Transpo
 _FUSED = {"Conv", "ConvTranspose", "Gemm", "AveragePool", "Softmax"}
 
 
-def add_fences(net: Net, seen: Observed, static: set[str]) -> None:
-    """Put an op that changes nothing before each float node at risk. `static` holds the int8 Convs' outputs."""
+def add_fences(net: Net, seen: Observed, static: set[str], quantised: set[str]) -> None:
+    """Put an op that changes nothing before each float node at risk.
+
+    `static` holds the outputs of our int8 Convs, and `quantised` those of the nodes that came in int8.
+    """
     downstream = set(static)
     for node in net.ordered():
         if downstream.isdisjoint(node.reads) and not _follows_rounding(net, node):
             continue
         downstream.update(node.outputs)
-        if node.domain or node.outputs[0] in static:
+        if node.domain or node.outputs[0] in static or node.outputs[0] in quantised:
             continue
         if node.op == "Resize" or (node.op == "Pad" and node.input(3)):
             _keep_layout(net, seen, node)

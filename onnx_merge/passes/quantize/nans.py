@@ -13,7 +13,7 @@ import numpy as np
 from ...graph.core.net import Net, Node
 from ...graph.ops import Trait, has_trait
 from ...graph.shapes.observed import Observed
-from .prepare import has_weight
+from .weights import has_kernel
 
 
 @dataclass(frozen=True, order=True)
@@ -35,7 +35,7 @@ def keeps_rows(net: Net, seen: Observed, node: Node) -> bool:
     """Whether a node makes no NaN, and computes each row along the last axis from the same row of its inputs."""
     if not _keeps_rank(net, seen, node):
         return False
-    return is_mild(net, node) or (node.op == "MatMul" and has_weight(net, node))
+    return is_mild(net, node) or (node.op == "MatMul" and has_kernel(net, node))
 
 
 def keeps_samples(net: Net, seen: Observed, node: Node) -> bool:

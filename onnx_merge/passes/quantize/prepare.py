@@ -4,13 +4,13 @@ import copy
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ...graph.core.export import commit_edits
 from ...graph.core.net import Net, Node
+from ...graph.layers.weighted_nodes import weights_of
 from ...graph.rewrites.affine import fold_into_convs
+from ...graph.rewrites.attention import unpack_attention
 from ...graph.rewrites.gemm import gemms_to_matmuls
-from ...graph.rewrites.lift import upgrade_opset
+from ...graph.rewrites.lift import upgrade_types
 from ...graph.shapes.observed import Observed
 from ...runtime.probe import observe
 from ...runtime.runner import Runner
@@ -25,53 +25,46 @@ class PreparedNet:
 
     net: Net
     seen: Observed
-    names: dict[int, str]  # of the nodes that have a weight, by key, as the user knows them
+
+    @classmethod
+    def of(cls, net: Net, runner: Runner) -> PreparedNet:
+        """Drop what a net does not need, and observe it."""
+        drop_unused(net)
+        return cls(net, _observed(net, runner))
 
 
-def weight_name(node: Node) -> str:
-    """Return the name of the weight of a Conv, Gemm, MatMul or Gather."""
-    return node.inputs[0 if node.op == "Gather" else 1]
+def prepare(net: Net, runner: Runner, judged: Collection[str], kept: Collection[Node] = ()) -> PreparedNet:
+    """Bring a copy of a net into the forms that have integer kernels.
 
-
-def has_weight(net: Net, node: Node) -> bool:
-    """Whether a node is a Conv, Gemm, MatMul or Gather whose float32 weight an integer kernel could take."""
-    if node.domain or node.op not in ("Conv", "Gemm", "MatMul", "Gather") or net.constant(node.outputs[0]):
-        return False
-    weight = net.constant(weight_name(node))
-    if weight is None or weight.dtype != np.float32 or not weight.size:
-        return False
-    if node.op != "Conv" and len(weight.shape) != 2:
-        return False
-    if node.attrs.get("transA") or node.attrs.get("axis"):
-        return False
-    return not node.input(2) or net.constant(node.inputs[2]) is not None
-
-
-def prepare(net: Net, runner: Runner, judged: Collection[str]) -> PreparedNet:
-    """Edit a copy of a net: each Conv takes in the normalisation after it, and each Gemm becomes a MatMul.
-
-    The `judged` values stay. Every weighted node keeps its key, so what is known of a layer by its key still applies,
-    and `find_layers` gives its new layout under that key. The exception is the input projection of an LSTM, GRU or
-    RNN: it goes back into its op, which stays float.
+    Floats of 16 bits become float32, each Conv takes in the normalisation after it, and each Gemm and each projection
+    of a packed Attention becomes a MatMul. The `judged` values and the `kept` nodes stay. Every weighted node keeps its
+    key, so what is known of a layer by its key still applies. The exception is the input projection of an LSTM, GRU or
+    RNN, which goes back into its op.
     """
-    engine = replace(runner.engine, rebatched=frozenset())
-
-    def observed(net: Net) -> Observed:
-        """Run the net, which also finds the constants that it computes."""
-        net.derived = {}  # or they would not be observed
-        return observe(engine, net, [], runner.example)[0]
-
     net = commit_edits(net)
-    observed(net)
-    if net.opset < LEAST_OPSET:
-        net = upgrade_opset(net)
+    seen = _observed(net, runner)
+    if needs_upgrade(net, seen):
+        net = upgrade_types(net)
         _spell_out_resize_rounding(net)
-        observed(net)
-    names = {key: node.proto.name or weight_name(node) for key, node in net.nodes.items() if has_weight(net, node)}
-    net = fold_into_convs(net, names.keys(), preserved=judged)
-    net = gemms_to_matmuls(net, names.keys())
-    drop_unused(net)
-    return PreparedNet(net, observed(net), names)
+        seen = _observed(net, runner)
+    kept_keys = {node.key for node in kept}
+    keys = [key for key, node in net.nodes.items() if weights_of(net, node) and key not in kept_keys]
+    net = fold_into_convs(net, keys, preserved={*judged, *(name for node in kept for name in node.reads)})
+    net = gemms_to_matmuls(net, keys)
+    net = unpack_attention(net, seen, keys)
+    return PreparedNet.of(net, runner)
+
+
+def needs_upgrade(net: Net, seen: Observed) -> bool:
+    """Whether a net has too old an opset for int8, or layers that compute in 16 bits."""
+    weights = [name for node in net.nodes.values() for name in weights_of(net, node)]
+    return net.opset < LEAST_OPSET or any(seen.dtype[name].itemsize == 2 for name in weights)
+
+
+def _observed(net: Net, runner: Runner) -> Observed:
+    """Run a net, which also finds the constants that it computes."""
+    net.derived = {}  # or they would not be observed
+    return observe(replace(runner.engine, rebatched=frozenset()), net, [], runner.example)[0]
 
 
 def drop_unused(net: Net) -> None:

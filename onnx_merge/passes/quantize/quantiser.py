@@ -1,140 +1,171 @@
-"""Measures a finished net once, and then gives its int8 form for any loss."""
+"""The steps of int8, in order: prepare, equalise, calibrate, round the weights, measure, choose and write."""
 
-from collections import Counter
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from math import prod
 
 import numpy as np
 
-from ...arrays import is_float
-from ...costs.cpus import CPUS
+from ...costs.cpus import CPUS, typical_time
 from ...costs.describe import describe_net
-from ...errors import ModelError
-from ...graph.core.net import Net, Node
-from ...graph.ops import is_quantised
-from ...graph.units.groups import Structure
+from ...graph.core.export import commit_edits
+from ...graph.core.net import Net
 from ...graph.units.student import Action
-from ...io.load import MAX_FILE_BYTES
 from ...progress import announce
+from ...recovery.loss import Fitting
 from ...recovery.teacher import TeacherStats
+from ...runtime.samples import Batch
+from ...settings import SETTINGS
 from .bounds import normalised_values
+from .calibrate import calibrate
 from .choose import Chooser
-from .prepare import LEAST_OPSET, has_weight, prepare
+from .eligibility import has_finite_constants, kept_nodes
+from .equalise import equalise
+from .prepare import PreparedNet, prepare
 from .rewrite import rewrite
-from .sensitivity import Grids, Losses, measure
+from .round_weights import round_weights
+from .rounding import STORED_LEVELS
+from .sensitivity import Losses, measure
 from .sites import Scheme, Site, find_sites
-
-MOVE = "int8"
-_KINDS = {
-    Scheme.STATIC: "Conv",
-    Scheme.PRODUCT: "MatMul",
-    Scheme.TABLE: "embedding table",
-    Scheme.STORED: "stored weight",
-}
-
-
-def check(structure: Structure) -> None:
-    """Raise a ModelError, with the remedy, where int8 cannot apply to a model."""
-    net = structure.net
-    floats = {dtype.name for dtype in structure.seen.dtype.values() if is_float(dtype)}
-    others = " and ".join(sorted(floats - {"float32"}))
-    if any(map(is_quantised, net.nodes.values())):
-        raise ModelError("the model is already quantised; pass its float original, or leave --quantize out")
-    if not any(has_weight(net, node) for node in net.nodes.values()):
-        remedy = (
-            f"; this model computes in {others}, so export it in float32" if others else ", and this model has none"
-        )
-        raise ModelError(f"--quantize needs a Conv, Gemm or MatMul with a constant float32 weight{remedy}")
-    if others and net.opset < LEAST_OPSET:
-        raise ModelError(f"--quantize needs opset {LEAST_OPSET} or later in a model with {others}; export it again")
-    if sum(weight.nbytes for weight in net.stored.values()) > MAX_FILE_BYTES:
-        raise ModelError("--quantize takes models of up to 2 GiB; compress without it, and quantise the result")
+from .summary import Reason, describe_choice, layer_names
+from .weights import saved_bytes
 
 
 class Quantiser:
-    """Knows what int8 would cost and save in each layer of one net, and writes the best choice for a given loss."""
+    """Knows what int8 would cost and save in each layer of one net, and writes the best choice at any price.
 
-    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str]) -> None:
-        """Calibrate and measure `net`, which is float and finished.
+    Attributes:
+        default_price: The loss that a nanosecond is worth, unless the planner has paid more.
+    """
 
-        A layer stays float if a pattern in `keep` matches it or the group that it writes.
+    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str], equalises: bool = True) -> None:
+        """Fit `net`, which is float and finished, to 8 bits.
+
+        A node stays float if a pattern in `keep` matches it or the group that it writes.
         """
-        fitting = stats.fitting
         self._float = net
-        self._judged = {*fitting.loss.terms, *(part.name for part in fitting.loss.task.parts)}
-        prepared = prepare(net, fitting.runner, self._judged)
-        self._net = prepared.net
-        self._seen = prepared.seen
-        sites = find_sites(self._net, self._seen, self._judged)
-        self._layers = {site.node: prepared.names[site.node.key] for site in sites if site.weight}
-        self._reasons: dict[Node, str] = {}  # why a layer computes in float at any loss
-        sites = self._allowed(sites, stats.structure, keep)
-        # Synthetic inputs say too little of the range of real ones. One row is scaled at little cost.
-        bounded = normalised_values(self._net, self._seen) if fitting.real else set()
-        bounded = {name for name in bounded if prod(self._seen.shape.get(name, ())[:-1]) > 1}
-        sites = self._worthwhile(sites, bounded)
+        self._judged = set(stats.fitting.loss.value_names)
+        self._is_real = stats.fitting.real > 0
+        runner = stats.fitting.runner
 
-        # An inner value that stood in for a missing gradient may have gone with its block.
-        terms = {name: term for name, term in fitting.loss.terms.items() if name in self._net.producer}
-        fitting = replace(fitting, loss=replace(fitting.loss, terms=terms))
-        self._grids = Grids()
-        losses = Losses()
-        if sites:
-            self._grids, losses = measure(fitting, self._net, sites, bounded)
+        net = commit_edits(net)
+        kept = kept_nodes(stats.structure, net, keep)
+        self._names = layer_names(net)
+        self._reasons = {node.key: Reason.KEPT for node in kept}  # why a node computes in float at any price
+        self._prepared = prepare(net, runner, self._judged, kept)
+        sites = self._fastest_sites()
+
+        fitting = _without_lost_terms(stats.fitting, self._prepared.net)
+        equalising, calibrating, measuring = _batches(fitting)
+        if equalises and any(site.rounds for site in sites):
+            untouched = {key for key, reason in self._reasons.items() if reason is not Reason.SPEED}
+            fixed = {*self._judged, *net.outputs}
+            equalised = equalise(runner.engine, self._prepared, sites, equalising, fixed, untouched)
+            self._prepared = PreparedNet.of(equalised, runner)
+            sites = self._fastest_sites()
+
+        net = self._prepared.net
+        self._grids, moments = calibrate(
+            runner.engine, net, sites, self._bounded(), calibrating, fitting.rng("moments")
+        )
         # A value that was zero on every sample has no grid, so the static sites around it stay float.
-        with_grid = self._grids.static.keys()
+        with_grid = self._grids.extremes.keys()
         sites = [site for site in sites if site.scheme is not Scheme.STATIC or with_grid >= set(site.rounds)]
-        self._chooser = Chooser(self._net, self._seen, sites, self._grids.calibrated, losses)
+        self._weights = round_weights(net, sites, self._grids, moments)
+        losses = measure(fitting, self._prepared, sites, self._grids, self._weights, measuring) if sites else Losses()
+        self._losses = losses
+        # A table that no judged value depends on may hold exact values, such as the ids that an answer is mapped to.
+        sites = [site for site in sites if site.scheme is not Scheme.TABLE or site.weights in losses.weights]
 
-    def predict(self, loss: float) -> float:
-        """Return what `apply` would add to the loss. At infinity, that of quantising everything."""
-        return self._chooser.within(loss).loss
+        # A share of the file counts as much as that share of the time.
+        time = self._float_time()
+        byte_worth = time / max(sum(net.lazy(form.name).nbytes for form in self._weights), 1)
+        seen = self._prepared.seen
+        self._chooser = Chooser(net, seen, sites, self._grids.calibrated, losses, byte_worth=byte_worth)
+        self.default_price = SETTINGS.int8_price / time
 
-    def apply(self, loss: float) -> tuple[Net, list[Action]]:
-        """Return the fastest net that is predicted to add at most `loss`, and the lines for the report.
+    def predict(self, most_loss: float, price: float = math.inf) -> float:
+        """Return what `apply` would add to the loss."""
+        return self._chooser.best(price, most_loss).loss
 
-        That is the float net itself if no layer can be int8.
+    def apply(self, most_loss: float, price: float = math.inf) -> tuple[Net, list[Action]]:
+        """Return the best net where a nanosecond is worth a loss of `price`, and the lines for the report.
+
+        It is predicted to add at most `most_loss`. It is the float net itself if no layer can be int8.
         """
         announce("Quantising")
-        choice = self._chooser.within(loss)
-        schemes = {site.node: site.scheme for site in choice.sites if site.weight}
-        counts = Counter(schemes.values())
-        kinds = ", ".join(f"{count} {_KINDS[scheme]}{'s' if count > 1 else ''}" for scheme, count in counts.items())
-        actions = [Action(MOVE, f"{len(schemes)} of {len(self._layers)} layers", kinds or "all stay float")]
-        if not schemes:
+        choice = self._chooser.best(price, most_loss)
+        actions = describe_choice(self._prepared.net, choice, self._names, self._reasons)
+        if not choice.sites:
             return self._float, actions
-        for node, name in self._layers.items():
-            if node not in schemes:
-                actions.append(Action(MOVE, name, f"kept in float {self._reasons.get(node, 'for accuracy')}"))
-            elif schemes[node] is Scheme.STORED:
-                actions.append(Action(MOVE, name, "kept in float for speed, with its weight stored in 8 bits"))
-        return rewrite(self._net, self._seen, choice, self._grids, self._judged), actions
+        prepared = self._prepared
+        return rewrite(prepared.net, prepared.seen, choice, self._grids, self._weights, self._judged), actions
 
-    def _allowed(self, sites: list[Site], structure: Structure, keep: Sequence[str]) -> list[Site]:
-        """Leave out the layers that `keep` names, and those whose constants are not all finite."""
-        named = {*keep}
-        for group in structure.groups:
-            if any(map(group.matches, keep)):
-                named.update(layer.name for layer in group.rows)
-        for node, name in self._layers.items():
-            constants = [self._net.array(read) for read in node.reads if self._net.constant(read)]
-            if name in named or any(fnmatchcase(name, pattern) for pattern in keep):
-                self._reasons[node] = "by --keep"
-            elif not all(np.isfinite(constant).all() for constant in constants):
-                self._reasons[node] = "for accuracy"
-        return [site for site in sites if site.node not in self._reasons]
+    def _float_time(self) -> float:
+        described = describe_net(self._prepared.net, self._prepared.seen)
+        return max(float(typical_time(each.operation for each in described)), 1.0)
 
-    def _worthwhile(self, sites: list[Site], bounded: set[str]) -> list[Site]:
-        """Return the sites that make the net fastest. Each other layer may still have its weight stored in 8 bits."""
-        fastest = Chooser(self._net, self._seen, sites, bounded, Losses()).within(np.inf).sites
+    def _bounded(self) -> set[str]:
+        """Return the values that may take a calibrated grid as the input of a MatMul.
+
+        Synthetic inputs say too little of the range of real ones. One row is scaled at little cost.
+        """
+        seen = self._prepared.seen
+        bounded = normalised_values(self._prepared.net, seen) if self._is_real else set()
+        return {name for name in bounded if prod(seen.shape.get(name, ())[:-1]) > 1}
+
+    def _fastest_sites(self) -> list[Site]:
+        """Return the sites that make the net fastest, and note why the other layers compute in float.
+
+        Those that int8 would slow down may still have their weights stored in 8 bits.
+        """
+        net = self._prepared.net
+        seen = self._prepared.seen
+        self._reasons = {key: reason for key, reason in self._reasons.items() if reason is Reason.KEPT}
+        allowed = []
+        for site in find_sites(net, seen, self._judged):
+            if any(node.key in self._reasons for node in site.nodes):
+                self._reasons[site.node.key] = Reason.KEPT
+            elif has_finite_constants(net, site.node):
+                allowed.append(site)
+            else:
+                self._reasons[site.node.key] = Reason.ACCURACY
+
+        bounded = self._bounded()
+        fastest = Chooser(net, seen, [site for site in allowed if site.rounds], bounded, Losses()).best().sites
         # That is the fastest on average. A CPU on which it would be slower than float takes its own pick from it.
-        in_float = [described.operation for described in describe_net(self._net, self._seen)]
+        in_float = [described.operation for described in describe_net(net, seen)]
         for cpu in CPUS.values():
-            on_cpu = Chooser(self._net, self._seen, fastest, bounded, Losses(), cpu.time)
+            on_cpu = Chooser(net, seen, fastest, bounded, Losses(), cpu.time)
             if -on_cpu.total_saving > cpu.unnoticed_slowdown(in_float):
-                fastest = on_cpu.within(np.inf).sites
-        slower = [site for site in sites if site.weight and site not in fastest]
-        self._reasons |= {site.node: "for speed" for site in slower}
-        return fastest + [site.stored() for site in slower if site.scheme is not Scheme.TABLE]
+                fastest = on_cpu.best().sites
+
+        stored = []
+        for site in allowed:
+            if not site.weights or site in fastest:
+                continue
+            if site.rounds:
+                self._reasons[site.node.key] = Reason.SPEED
+            if any(saved_bytes(net, form) for form in site.weights):
+                stored.append(site.stored(STORED_LEVELS) if site.rounds else site)
+            else:
+                self._reasons.setdefault(site.node.key, Reason.SMALL)
+        return fastest + stored
+
+
+def _without_lost_terms(fitting: Fitting, net: Net) -> Fitting:
+    """An inner value that stood in for a missing gradient may have gone with its block."""
+    terms = {name: term for name, term in fitting.loss.terms.items() if name in net.producer}
+    return replace(fitting, loss=replace(fitting.loss, terms=terms))
+
+
+def _batches(fitting: Fitting) -> list[list[Batch]]:
+    """Return the batches to equalise on, to calibrate on and to measure on. They differ if the samples are enough."""
+    runner = fitting.runner
+    samples = fitting.samples
+    count = fitting.effort.calibration(runner.cost)
+    counts = [min(each, len(samples)) for each in (count, count, count // 2)]  # a backward pass takes longer
+    starts = np.cumsum([0, *counts[:-1]])
+    parts = [samples[np.arange(start, start + count) % len(samples)] for start, count in zip(starts, counts)]
+    return [runner.batches(part, max(1, runner.backward_size // 2), trim=True) for part in parts]

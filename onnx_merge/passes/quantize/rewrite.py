@@ -1,27 +1,34 @@
 """Writes the chosen sites in int8, with standard ops in the patterns that onnxruntime has integer kernels for."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
 from ...arrays import Array, Lazy
+from ...costs.fusions import Fusions
 from ...graph.core.builder import Builder
 from ...graph.core.net import Net, Node
 from ...graph.shapes.observed import Observed
+from .calibrate import Grids
 from .choose import Choice
 from .fences import add_fences
 from .nans import Check, plan_checks
 from .prepare import drop_unused
-from .rounding import TINY, Grid, round_weight, row_grid
-from .sensitivity import Grids
+from .rounding import TINY, Grid, RoundedWeight, row_grid
 from .sites import MOVING, Scheme, Site
+from .weights import WeightForm
 
-MOST_BIAS = 2**30  # in int32, which leaves as much again for the sum of the products
 
-
-def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Collection[str]) -> Net:
+def rewrite(
+    net: Net,
+    seen: Observed,
+    choice: Choice,
+    grids: Grids,
+    weights: Mapping[WeightForm, RoundedWeight],
+    judged: Collection[str],
+) -> Net:
     """Return the int8 form of a prepared net. The values that remain keep their names, and stay float."""
     sites = {site.node.key: site for site in choice.sites}
     replaced = {node.key for site in choice.sites for node in site.nodes}
@@ -30,7 +37,7 @@ def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Coll
     calibrated = {site.node.key for site in products if site.rounds[0] in choice.calibrated}
     checks = plan_checks(net, seen, static, calibrated, judged)
 
-    writer = _Writer(net.copy(), grids)
+    writer = _Writer(net.copy(), grids, weights)
     for node in net.ordered():
         if node.key in sites:
             writer.write(sites[node.key], node.key in calibrated)
@@ -38,20 +45,20 @@ def rewrite(net: Net, seen: Observed, choice: Choice, grids: Grids, judged: Coll
             writer.b.nodes.append(node.proto)
     writer.restore_nans(checks)
     result = writer.finished()
-    add_fences(result, seen, writer.convs)
+    add_fences(result, seen, writer.convs, {net.nodes[key].outputs[0] for key in Fusions(net, seen).int8})
     return result
 
 
 class _Writer:
     """Takes sites in topological order. The builder writes a node once, so readers of a value share its rounding."""
 
-    def __init__(self, net: Net, grids: Grids) -> None:
+    def __init__(self, net: Net, grids: Grids, weights: Mapping[WeightForm, RoundedWeight]) -> None:
         self.b = Builder(net.opset, net.fresh_stem("int8"))
         self.convs: set[str] = set()  # the outputs of the int8 Convs
         self._net = net
         self._grids = grids
-        self._weights: dict[str, Lazy] = {}
-        self._rounded: dict[object, str] = {}  # so that a shared weight stays shared
+        self._weights = weights
+        self._names: dict[WeightForm, str] = {}  # of the int8 weights, so that a shared weight stays shared
         self._integers: dict[str, tuple[str, Grid]] = {}  # the uint8 form of each static site's output
 
     def write(self, site: Site, calibrated: bool) -> None:
@@ -81,7 +88,8 @@ class _Writer:
     def finished(self) -> Net:
         """Return a new net of the nodes that have been written."""
         constants = {name: Lazy.of(value) for name, value in self.b.constants.items()}
-        net = Net(self._net.shell, self.b.nodes, self._net.stored | constants | self._weights)
+        weights = {name: self._weights[form].whole for form, name in self._names.items()}
+        net = Net(self._net.shell, self.b.nodes, self._net.stored | constants | weights)
         net.derived = dict(self._net.derived)
         net.defaults = self._net.defaults
         drop_unused(net)
@@ -99,7 +107,7 @@ class _Writer:
                 inputs[at] = b.DequantizeLinear(whole, *_operands(grid))
                 grids.append(grid)
         results = [self._net.fresh_name(f"{name}_unrounded") for name in node.outputs]
-        if site.weight:
+        if site.weights:
             inputs[1:] = self._conv_constants(site, grids[0])
             self.convs.update(results)
         self._copy(node, inputs, results)
@@ -119,15 +127,14 @@ class _Writer:
     def _conv_constants(self, site: Site, grid: Grid) -> list[str]:
         """Return the dequantised weight, and bias if any, of a Conv whose input lies on `grid`.
 
-        The kernel adds the bias in steps of the input's times the weight's. A channel with almost no weights takes
-        coarser steps, so that its bias fits.
+        The kernel adds the bias in steps of the input's times the weight's.
         """
         b = self.b
-        bias = self._net.array(site.node.inputs[2]).astype(float) if site.node.input(2) else np.zeros(1)
-        whole, steps = self._weight(site, least=np.abs(bias) / (grid.step * MOST_BIAS))
+        whole, steps = self._weight(site.weights[0])
         steps = steps.ravel()
         names = [b.DequantizeLinear(whole, steps, np.zeros(len(steps), np.int8), axis=0)]
         if site.node.input(2):
+            bias = self._net.array(site.node.inputs[2]).astype(float)
             bias_steps = np.float32(grid.step) * steps
             names.append(b.DequantizeLinear(np.rint(bias / bias_steps).astype(np.int32), bias_steps, axis=0))
         return names
@@ -144,7 +151,7 @@ class _Writer:
             scale = self._row_scale(x, grid.zero)
             x = b.Mul(x, b.Reciprocal(scale))
         step, zero = _operands(grid)
-        weight, steps = self._weight(site)
+        weight, steps = self._weight(site.weights[0])
         sums = b.MatMulInteger(b.QuantizeLinear(x, step, zero), weight, zero, name=site.node.proto.name)
         # The fusion needs a Mul of the two steps. A DequantizeLinear keeps that from being folded into one constant.
         unit = b.Mul(b.DequantizeLinear(np.uint8(1), step), steps.ravel())
@@ -163,30 +170,29 @@ class _Writer:
         return b.Max(*bounds)
 
     def _table(self, site: Site) -> None:
-        """Write a Gather from the int8 table, so that only the rows that it picks are dequantised."""
-        table, step = self._weight(site)
+        """Write a Gather from the int8 table and one from its steps, so that only the picked rows become floats."""
+        b = self.b
+        table, steps = self._weight(site.weights[0])
         rows = self._net.fresh_name(f"{site.node.outputs[0]}_int8")
         self._copy(site.node, [table, site.node.inputs[1]], [rows])
-        self.b.DequantizeLinear(rows, step.reshape(()), np.int8(0), outputs=site.node.outputs)
+        b.Mul(b.Cast(rows, to=TensorProto.FLOAT), b.Gather(steps, site.node.inputs[1]), outputs=site.node.outputs)
 
     def _stored(self, site: Site) -> None:
-        """Write a float op whose weight is restored from int8 by a Cast and a Mul.
+        """Write a float op whose weights are restored from int8 by a Cast and a Mul.
 
         onnxruntime computes those once, on loading, whereas it would run a DequantizeLinear every time.
         """
-        whole, steps = self._weight(site)
-        inputs = list(site.node.inputs)
-        inputs[1] = self.b.Mul(self.b.Cast(whole, to=TensorProto.FLOAT), steps)
-        self._copy(site.node, inputs, site.node.outputs)
+        restored = {}
+        for form in site.weights:
+            whole, steps = self._weight(form)
+            restored[form.name] = self.b.Mul(self.b.Cast(whole, to=TensorProto.FLOAT), steps)
+        self._copy(site.node, [restored.get(name, name) for name in site.node.inputs], site.node.outputs)
 
-    def _weight(self, site: Site, least: Array | float = 0.0) -> tuple[str, Array]:
-        """Return the name of a site's weight in int8, and its steps, of which none is below `least`."""
-        whole, steps = round_weight(self._net.array(site.weight), site.channel_axis, site.levels, least)
-        key = (site.weight, steps.shape, steps.tobytes())
-        if key not in self._rounded:
-            self._rounded[key] = self._net.fresh_name(f"{site.weight}_int8")
-            self._weights[self._rounded[key]] = self._net.store.keep(whole)
-        return self._rounded[key], steps
+    def _weight(self, form: WeightForm) -> tuple[str, Array]:
+        """Return the name of a weight in int8, and its steps."""
+        if form not in self._names:
+            self._names[form] = self._net.fresh_name(f"{form.name}_int8")
+        return self._names[form], self._weights[form].steps
 
     def _copy(self, node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         proto = copy.deepcopy(node.proto)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...arrays import Array
+from ...arrays import Array, Lazy
 
 # The levels of a weight on each side of zero. CPUs without VNNI add two products in 16 bits, where 127 would saturate.
 KERNEL_LEVELS = 64
@@ -25,11 +25,12 @@ class Grid:
         step = max((high - low) / 255, TINY)
         return cls(step, round(-low / step))
 
-    def error(self, x: Array) -> Array:
-        """Return what a QuantizeLinear and its DequantizeLinear add to `x`."""
+    def error(self, x: Array, clips: bool = True) -> Array:
+        """Return what a QuantizeLinear and its DequantizeLinear add to `x`; unless it `clips`, on an endless grid."""
         error = np.asarray(x * np.float32(1 / self.step))
         np.rint(error, out=error)
-        np.clip(error, -self.zero, 255 - self.zero, out=error)
+        if clips:
+            np.clip(error, -self.zero, 255 - self.zero, out=error)
         error *= np.float32(self.step)
         error -= x
         return error
@@ -48,13 +49,21 @@ def row_error(x: Array, zero: int) -> Array:
     return row_grid(zero).error(x / scale) * scale
 
 
-def round_weight(weight: Array, axis: int | None, levels: int, least: Array | float = 0.0) -> tuple[Array, Array]:
-    """Return the weight as int8 in ±`levels`, and the float32 steps that it is multiplied by, shaped to broadcast.
+@dataclass(frozen=True)
+class RoundedWeight:
+    """A weight as int8 numbers, and the float32 steps that they are multiplied by, which broadcast against them."""
 
-    There is a step for each channel along `axis`, or one for all. No step is below `least`.
-    """
+    whole: Lazy
+    steps: Array
+
+    def restored(self) -> Array:
+        """Return the float weight that it stands for."""
+        return self.whole.read() * self.steps
+
+
+def weight_steps(weight: Array, axis: int, levels: int, least: Array | float = 0.0) -> Array:
+    """Return the least step, from `least` up, at which each channel along `axis` fits in ±`levels`. It broadcasts."""
     others = tuple(other for other in range(weight.ndim) if other != axis)
     peaks = np.abs(weight).max(others, keepdims=True)
     steps = np.maximum(peaks.ravel() / levels, np.maximum(least, TINY))
-    steps = steps.astype(np.float32).reshape(peaks.shape)
-    return np.rint(weight / steps).astype(np.int8), steps
+    return steps.astype(np.float32).reshape(peaks.shape)

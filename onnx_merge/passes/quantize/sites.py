@@ -1,14 +1,17 @@
 """Finds the nodes of a prepared net that can run in int8, and the values that each would round."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
+import numpy as np
+
 from ...graph.core.net import Net, Node
+from ...graph.layers.weighted_nodes import weights_of
 from ...graph.shapes.observed import Observed
 from .nans import keeps_samples
-from .prepare import has_weight, weight_name
 from .rounding import KERNEL_LEVELS, STORED_LEVELS
+from .weights import WeightForm, has_kernel, step_axis
 
 # Ops with an integer kernel, which can spare the conversions between two Convs.
 _COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "GlobalAveragePool"}
@@ -24,9 +27,10 @@ class Scheme(Enum):
     STATIC = "static"  # inputs and outputs lie on calibrated grids: a Conv, or an op between Convs
     PRODUCT = "product"  # a MatMul, whose input is rounded and whose output is float
     TABLE = "table"  # a Gather from a table that is stored in 8 bits
-    STORED = "stored"  # a Conv or MatMul that computes in float, from a weight that is stored in 8 bits
+    STORED = "stored"  # a layer that computes in float, from weights that are stored in 8 bits
 
 
+Rounding = tuple[Scheme, str]  # of a value
 _SCHEMES = {"Conv": Scheme.STATIC, "MatMul": Scheme.PRODUCT, "Gather": Scheme.TABLE}
 
 
@@ -37,7 +41,7 @@ class Site:
     nodes: tuple[Node, ...]  # a node, and any Relu or Clip after it that the grid of its output stands in for
     scheme: Scheme
     rounds: tuple[str, ...] = ()  # the computed values that it takes or gives in 8 bits
-    weight: str = ""  # the name of its weight; an op between Convs has none
+    weights: tuple[WeightForm, ...] = ()  # an op between Convs has none, and only a stored layer has several
 
     @property
     def node(self) -> Node:
@@ -45,18 +49,14 @@ class Site:
         return self.nodes[0]
 
     @property
-    def channel_axis(self) -> int | None:
-        """The axis of the weight along which each channel has a step of its own. A table has one step."""
-        return {"Conv": 0, "MatMul": 1}.get(self.node.op)
+    def input_axis(self) -> int:
+        """The axis of the channels in the values that it rounds."""
+        return 1 if self.scheme is Scheme.STATIC else -1
 
-    @property
-    def levels(self) -> int:
-        """How many levels the rounded weight has on each side of zero."""
-        return KERNEL_LEVELS if self.rounds else STORED_LEVELS
-
-    def stored(self) -> Site:
-        """Return the same layer, computing in float."""
-        return Site((self.node,), Scheme.STORED, weight=self.weight)
+    def stored(self, levels: int | None = None) -> Site:
+        """Return the same layer computing in float, from weights with the same or with other `levels`."""
+        weights = tuple(replace(form, levels=levels or form.levels) for form in self.weights)
+        return Site((self.node,), Scheme.STORED, weights=weights)
 
 
 def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
@@ -64,22 +64,25 @@ def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
     users = net.users()
     fixed = {*judged, *net.outputs}
 
-    def static(node: Node, inputs: tuple[str, ...], weight: str = "") -> Site:
+    def static(node: Node, inputs: tuple[str, ...], weights: tuple[WeightForm, ...] = ()) -> Site:
         nodes: tuple[Node, ...] = (node,)
         after = users.get(node.outputs[0], [])
         if node.op not in MOVING and node.outputs[0] not in fixed and len(after) == 1 and _clamps(net, after[0]):
             nodes = (node, after[0])
-        return Site(nodes, Scheme.STATIC, tuple(dict.fromkeys(inputs + nodes[-1].outputs)), weight)
+        return Site(nodes, Scheme.STATIC, tuple(dict.fromkeys(inputs + nodes[-1].outputs)), weights)
 
     sites = []
     for node in net.nodes.values():
-        if not has_weight(net, node):
+        names = [name for name in weights_of(net, node) if seen.dtype[name] == np.float32]
+        if not names:
             continue
-        if node.op == "Conv":
-            sites.append(static(node, node.inputs[:1], weight_name(node)))
+        scheme = _SCHEMES[node.op] if has_kernel(net, node) else Scheme.STORED
+        levels = KERNEL_LEVELS if scheme in (Scheme.STATIC, Scheme.PRODUCT) else STORED_LEVELS
+        weights = tuple(WeightForm(name, step_axis(net, node, name), levels) for name in names)
+        if scheme is Scheme.STATIC:
+            sites.append(static(node, node.inputs[:1], weights))
         else:
-            rounds = node.inputs[:1] if node.op == "MatMul" else ()
-            sites.append(Site((node,), _SCHEMES[node.op], rounds, weight_name(node)))
+            sites.append(Site((node,), scheme, node.inputs[:1] if scheme is Scheme.PRODUCT else (), weights))
 
     near_convs: set[str] = set()  # the values that Convs read or write, and those that the ops after them write
     for site in sites:

@@ -10,9 +10,6 @@ from ...graph.core.net import Net
 from ...graph.shapes.observed import Observed
 from .sites import MOVING, Scheme, Site
 
-WEIGHT_WORTH = 0.01  # what a weight in 8 bits counts for, where it saves bytes and no time
-LEAST_SAVED_BYTES = 1000  # fewer hardly pay for the nodes that restore the weight
-
 # The nodes that give each row of a MatMul's input a scale of its own; see `rewrite.py`.
 _ROW_REDUCTIONS = ("ReduceMax", "ReduceMin")
 _ON_EVERY_ELEMENT = ("Mul", "Mul")  # one divides the input by the scales, and one multiplies the result by them
@@ -21,12 +18,7 @@ _ON_THE_SCALES = ("Mul", "Max", "Reciprocal")
 
 def time_saved(net: Net, seen: Observed, site: Site, time: Timing) -> float:
     """Return what a site's own kernel saves, without the conversions around it. It is negative where int8 is slower."""
-    if site.scheme in (Scheme.TABLE, Scheme.STORED):
-        shape = seen.shape[site.weight]
-        steps = 1 if site.channel_axis is None else shape[site.channel_axis]
-        saved_bytes = 3 * prod(shape) - 4 * steps
-        return WEIGHT_WORTH * prod(shape) if saved_bytes >= LEAST_SAVED_BYTES else 0.0
-    if site.node.op in MOVING:
+    if not site.rounds or site.node.op in MOVING:
         return 0.0
     in_float = describe_node(net, seen, site.node)
     return float(time([in_float]) - time([replace(in_float, int8=True)]))
