@@ -101,8 +101,11 @@ class Settings:
 
     # Int8: docs/int8.md
     int8_price: float = 0.2  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.002
+    int8_loss: float = 0.03  # the most that it may add at that price, which costs a classifier about a point
+    byte_weight: float = 0.1  # of a share of the file that is saved, beside the same share of the time
     int8_retreats: tuple[int, ...] = (1, 3, 10, 30)  # how many times less loss each candidate may add
     conv_equalising: float = 0.75  # from 0, which equalises a Conv's weights alone, to 1, which equalises its input
+    synthetic_equalising: float = 0.4  # the same without data, which tells less of each channel's size
     product_equalising: float = 0.5  # the same for a MatMul, whose input can have a scale for each row, and needs less
     least_smoothing_gain: float = 2.0  # times less squared error, for which a Mul before a MatMul is worth its time
     headroom: float = 1.25  # unseen samples are taken to reach this many times as far as those seen

@@ -45,7 +45,7 @@ class Run:
         with brief():
             self._build_student(options)
         with nullcontext() if timed else always_faster():
-            self.quantiser = Quantiser(self.stats, self.net, keep)
+            self.quantiser = Quantiser(self.stats, self.net, keep, self.model.view)
 
     def _build_student(self, options):
         model = analyse(self.loaded.net, Engine(), options)

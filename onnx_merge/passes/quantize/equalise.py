@@ -44,10 +44,12 @@ def equalise(
     batches: Sequence[Batch],
     fixed: Collection[str],
     untouched: Collection[int],
+    is_real: bool,
 ) -> Net:
     """Return a copy of the net in which the values that the sites round have channels of more equal sizes.
 
     The `fixed` values stay as they are, and so do the weights of the nodes whose keys are `untouched`.
+    `is_real` tells whether the `batches` hold the user's samples.
     """
     readers: dict[Rounding, list[Site]] = {}
     axes: dict[Rounding, int] = {}
@@ -71,7 +73,7 @@ def equalise(
             np.maximum.at(set_peaks, sets, own.peaks)
             np.maximum.at(set_weights, sets, 0.0 if own.weights is None else own.weights)
             if scheme is Scheme.STATIC:
-                strengths[sets] = SETTINGS.conv_equalising
+                strengths[sets] = SETTINGS.conv_equalising if is_real else SETTINGS.synthetic_equalising
         elif scheme is Scheme.PRODUCT:
             unreached.append(name)
     net = prepared.net.copy()

@@ -41,10 +41,12 @@ class Int8(Move):
 
     def emit(self, student: Student, stats: TeacherStats, loss: float | None) -> Iterator[Student]:
         """Yield the best form that adds at most `loss`, and then forms with more and more layers left in float."""
-        equalises = "equalise" not in self._view.spared_moves
-        quantiser = Quantiser(stats, self._view.for_quantising(student.net), self._keep, equalises)
+        quantiser = Quantiser(stats, student.net, self._keep, self._view)
         price = max(quantiser.default_price, student.time_price)
-        most_loss = quantiser.predict(loss or math.inf, price)
+        most_loss = quantiser.predict(SETTINGS.int8_loss, price)
+        if student.time_price:
+            most_loss = max(most_loss, quantiser.predict(math.inf, student.time_price))
+        most_loss = min(most_loss, loss or math.inf)
         previous = None
         for divisor in SETTINGS.int8_retreats:
             net, actions = quantiser.apply(most_loss / divisor, price)

@@ -17,6 +17,7 @@ from ...recovery.loss import Fitting
 from ...recovery.teacher import TeacherStats
 from ...runtime.samples import Batch
 from ...settings import SETTINGS
+from ...subgraphs import ModelView
 from .bounds import normalised_values
 from .calibrate import calibrate
 from .choose import Chooser
@@ -39,11 +40,12 @@ class Quantiser:
         default_price: The loss that a nanosecond is worth, unless the planner has paid more.
     """
 
-    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str], equalises: bool = True) -> None:
-        """Fit `net`, which is float and finished, to 8 bits.
+    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str], view: ModelView) -> None:
+        """Fit `net`, a float and finished copy of the view's working net, to 8 bits.
 
         A node stays float if a pattern in `keep` matches it or the group that it writes.
         """
+        net = view.for_quantising(net)
         self._float = net
         self._judged = set(stats.fitting.loss.value_names)
         self._is_real = stats.fitting.real > 0
@@ -52,16 +54,17 @@ class Quantiser:
         net = commit_edits(net)
         kept = kept_nodes(stats.structure, net, keep)
         self._names = layer_names(net)
-        self._reasons = {node.key: Reason.KEPT for node in kept}  # why a node computes in float at any price
+        spared = {layer.key for layer in view.spared_layers}
+        self._kept = {node.key: Reason.SPARED if node.key in spared else Reason.KEPT for node in kept}
         self._prepared = prepare(net, runner, self._judged, kept)
         sites = self._fastest_sites()
 
         fitting = _without_lost_terms(stats.fitting, self._prepared.net)
         equalising, calibrating, measuring = _batches(fitting)
-        if equalises and any(site.rounds for site in sites):
-            untouched = {key for key, reason in self._reasons.items() if reason is not Reason.SPEED}
+        if "equalise" not in view.spared_moves and any(site.rounds for site in sites):
+            untouched = {key for key, reason in self._reasons.items() if reason not in (Reason.SPEED, Reason.SMALL)}
             fixed = {*self._judged, *net.outputs}
-            equalised = equalise(runner.engine, self._prepared, sites, equalising, fixed, untouched)
+            equalised = equalise(runner.engine, self._prepared, sites, equalising, fixed, untouched, self._is_real)
             self._prepared = PreparedNet.of(equalised, runner)
             sites = self._fastest_sites()
 
@@ -74,13 +77,11 @@ class Quantiser:
         sites = [site for site in sites if site.scheme is not Scheme.STATIC or with_grid >= set(site.rounds)]
         self._weights = round_weights(net, sites, self._grids, moments)
         losses = measure(fitting, self._prepared, sites, self._grids, self._weights, measuring) if sites else Losses()
-        self._losses = losses
         # A table that no judged value depends on may hold exact values, such as the ids that an answer is mapped to.
         sites = [site for site in sites if site.scheme is not Scheme.TABLE or site.weights in losses.weights]
 
-        # A share of the file counts as much as that share of the time.
         time = self._float_time()
-        byte_worth = time / max(sum(net.lazy(form.name).nbytes for form in self._weights), 1)
+        byte_worth = SETTINGS.byte_weight * time / max(sum(net.lazy(form.name).nbytes for form in self._weights), 1)
         seen = self._prepared.seen
         self._chooser = Chooser(net, seen, sites, self._grids.calibrated, losses, byte_worth=byte_worth)
         self.default_price = SETTINGS.int8_price / time
@@ -122,11 +123,11 @@ class Quantiser:
         """
         net = self._prepared.net
         seen = self._prepared.seen
-        self._reasons = {key: reason for key, reason in self._reasons.items() if reason is Reason.KEPT}
+        self._reasons = dict(self._kept)  # why a node computes in float at any price
         allowed = []
         for site in find_sites(net, seen, self._judged):
-            if any(node.key in self._reasons for node in site.nodes):
-                self._reasons[site.node.key] = Reason.KEPT
+            if any(node.key in self._kept for node in site.nodes):
+                self._reasons.setdefault(site.node.key, Reason.KEPT)
             elif has_finite_constants(net, site.node):
                 allowed.append(site)
             else:

@@ -28,6 +28,7 @@ class Reason(StrEnum):
     ACCURACY = "for accuracy"
     SPEED = "for speed"
     KEPT = "by --keep"
+    SPARED = "as no sample runs it, or it decides when a Loop ends"
     SMALL = "as it is too small to gain"
     NO_KERNEL = "as its op has no integer form"
     SUBGRAPH = "as its layers lie in a subgraph"
