@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal
+from quantising import kernels
 
 from onnx_merge.graph.core.export import commit_edits, export
 from onnx_merge.graph.layers.layer import find_layers
@@ -83,3 +84,14 @@ def test_a_constant_output_survives_the_upgrade_of_an_old_opset():
     analysis = analysed(model)
     prepared = prepare(analysis.structure.net, analysis.runner, judged=())
     assert_equivalent(model, export(prepared.net).whole())
+
+
+@pytest.mark.parametrize("operands", ["gamma", "gamma, beta", 'gamma, "", bias', "gamma, beta, bias"])
+def test_a_skip_norm_becomes_its_faster_parts(operands):
+    body = f"""h = MatMul(x, w)
+        n, "", "", total = com.microsoft.SkipLayerNormalization<epsilon=0.1>(h, x, {operands}) y = Mul(n, total)"""
+    model = build("(float[N,T,8] x) => (float[N,T,8] y)", body, w=(8, 8), gamma=(8,), beta=(8,), bias=(8,))
+    analysis = analysed(model)
+    result = export(prepare(analysis.structure.net, analysis.runner, judged=()).net).whole()
+    assert kernels(result)["LayerNormalization"] == 1
+    assert_equivalent(model, result)

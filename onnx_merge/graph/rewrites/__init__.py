@@ -5,5 +5,6 @@ Some bring a net into the forms that the layers and the tracer understand, and e
 - on loading, `fusion` splits fused ops, and `functions` inlines local functions;
 - before tracing come the steps that `canonical.STEPS` lists, and last `recurrence` splits recurrent ops.
 
-Others serve one purpose: `lift` for gradients and old opsets, and `affine`, `attention` and `gemm` for int8.
+Others serve one purpose: `lift` for gradients and old opsets, and
+`affine`, `attention`, `gemm` and `skip_norm` for int8.
 """

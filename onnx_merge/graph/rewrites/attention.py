@@ -33,6 +33,8 @@ def unpack_attention(net: Net, seen: Observed, keys: Iterable[int]) -> Net:
         b.Split(projected, axis=2, split=np.array(widths, np.int64), outputs=parts)
         attributes = {name: node.attrs[name] for name in _SHARED_ATTRIBUTES if name in node.attrs}
         inputs = [*parts, "", node.input(_MASK), node.input(ORT_SCORE_BIAS)]
+        while not inputs[-1]:
+            inputs.pop()
         b.add("MultiHeadAttention", *inputs, domain=ORT, outputs=node.outputs[:1], **attributes)
         net.set_node(node.key, helper.make_node("MatMul", node.inputs[:2], [product], node.proto.name))
         net.absorb(b.nodes, b.constants)

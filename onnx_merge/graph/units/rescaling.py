@@ -143,7 +143,7 @@ class Rescaling:
 
     def _gates_scales(self, node: Node, step: Step) -> bool:
         """A product keeps the scale of its larger factor if the other, the gate, stays as it is."""
-        if np.isin(*step.sources).any():
+        if np.isin(step.sources[0], step.sources[1]).any():
             return False
         sizes = [prod(self._seen.shape[name]) for name in node.inputs]
         gate = step.sources[0 if sizes[0] < sizes[1] else 1]

@@ -138,7 +138,8 @@ def calibrate(
         for key, own in moments.items():
             quota = ceil(MOMENT_ROWS * batch.size / samples / len(key))
             for reading in key:
-                _sample(own, reading, values[reading.value], np.shape(values.get(outputs[reading])), quota, rng)
+                output_shape = values[outputs[reading]].shape if reading.window.taps > 1 else ()
+                _sample(own, reading, values[reading.value], output_shape, quota, rng)
     return _find_grids(net, extents, bounded), {form: moments[tuple(readings)] for form, readings in uses.items()}
 
 
@@ -156,7 +157,7 @@ def _sample(
     quota: int,
     rng: np.random.Generator,
 ) -> None:
-    """Add about `quota` rows of one batch `x` to the moments."""
+    """Add about `quota` rows of one batch `x` to the moments. Only a window needs the layer's `output_shape`."""
     if not x.size or 0 in output_shape:
         return
 

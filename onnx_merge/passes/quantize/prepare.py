@@ -11,6 +11,7 @@ from ...graph.rewrites.affine import fold_into_convs
 from ...graph.rewrites.attention import unpack_attention
 from ...graph.rewrites.gemm import gemms_to_matmuls
 from ...graph.rewrites.lift import upgrade_types
+from ...graph.rewrites.skip_norm import split_skip_norms
 from ...graph.shapes.observed import Observed
 from ...runtime.probe import observe
 from ...runtime.runner import Runner
@@ -52,6 +53,7 @@ def prepare(net: Net, runner: Runner, judged: Collection[str], kept: Collection[
     net = fold_into_convs(net, keys, preserved={*judged, *(name for node in kept for name in node.reads)})
     net = gemms_to_matmuls(net, keys)
     net = unpack_attention(net, seen, keys)
+    net = split_skip_norms(net, sorted(net.nodes.keys() - kept_keys))
     return PreparedNet.of(net, runner)
 
 
