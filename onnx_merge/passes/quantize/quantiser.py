@@ -15,6 +15,7 @@ from ...graph.units.student import Action
 from ...progress import announce
 from ...recovery.loss import Fitting
 from ...recovery.teacher import TeacherStats
+from ...runtime.runner import Runner
 from ...runtime.samples import Batch
 from ...settings import SETTINGS
 from ...subgraphs import ModelView
@@ -45,44 +46,38 @@ class Quantiser:
 
         A node stays float if a pattern in `keep` matches it or the group that it writes.
         """
-        net = view.for_quantising(net)
-        self._float = net
+        self._float = view.for_quantising(net)
         self._judged = set(stats.fitting.loss.value_names)
         self._is_real = stats.fitting.real > 0
-        runner = stats.fitting.runner
 
-        net = commit_edits(net)
+        net = commit_edits(self._float)
         kept = kept_nodes(stats.structure, net, keep)
-        self._names = layer_names(net)
         spared = {layer.key for layer in view.spared_layers}
+        self._names = layer_names(net)
         self._kept = {node.key: Reason.SPARED if node.key in spared else Reason.KEPT for node in kept}
-        self._prepared = prepare(net, runner, self._judged, kept)
-        sites = self._fastest_sites()
+        self._prepared = prepare(net, stats.fitting.runner, self._judged, kept)
 
         fitting = _without_lost_terms(stats.fitting, self._prepared.net)
         equalising, calibrating, measuring = _batches(fitting)
-        if "equalise" not in view.spared_moves and any(site.rounds for site in sites):
-            untouched = {key for key, reason in self._reasons.items() if reason not in (Reason.SPEED, Reason.SMALL)}
-            fixed = {*self._judged, *net.outputs}
-            equalised = equalise(runner.engine, self._prepared, sites, equalising, fixed, untouched, self._is_real)
-            self._prepared = PreparedNet.of(equalised, runner)
-            sites = self._fastest_sites()
+        if "equalise" not in view.spared_moves:
+            self._equalise(fitting.runner, equalising)
 
         net = self._prepared.net
-        self._grids, moments = calibrate(
-            runner.engine, net, sites, self._bounded(), calibrating, fitting.rng("moments")
-        )
+        seen = self._prepared.seen
+        sites, self._reasons = self._fastest_sites()
+        rng = fitting.rng("moments")
+        self._grids, moments = calibrate(fitting.runner.engine, net, sites, self._bounded(), calibrating, rng)
         # A value that was zero on every sample has no grid, so the static sites around it stay float.
         with_grid = self._grids.extremes.keys()
         sites = [site for site in sites if site.scheme is not Scheme.STATIC or with_grid >= set(site.rounds)]
         self._weights = round_weights(net, sites, self._grids, moments)
+
         losses = measure(fitting, self._prepared, sites, self._grids, self._weights, measuring) if sites else Losses()
         # A table that no judged value depends on may hold exact values, such as the ids that an answer is mapped to.
         sites = [site for site in sites if site.scheme is not Scheme.TABLE or site.weights in losses.weights]
 
-        time = self._float_time()
+        time = max(float(typical_time(each.operation for each in describe_net(net, seen))), 1.0)
         byte_worth = SETTINGS.byte_weight * time / max(sum(net.lazy(form.name).nbytes for form in self._weights), 1)
-        seen = self._prepared.seen
         self._chooser = Chooser(net, seen, sites, self._grids.calibrated, losses, byte_worth=byte_worth)
         self.default_price = SETTINGS.int8_price / time
 
@@ -103,9 +98,14 @@ class Quantiser:
         prepared = self._prepared
         return rewrite(prepared.net, prepared.seen, choice, self._grids, self._weights, self._judged), actions
 
-    def _float_time(self) -> float:
-        described = describe_net(self._prepared.net, self._prepared.seen)
-        return max(float(typical_time(each.operation for each in described)), 1.0)
+    def _equalise(self, runner: Runner, batches: Sequence[Batch]) -> None:
+        sites, reasons = self._fastest_sites()
+        if not any(site.rounds for site in sites):
+            return
+        untouched = {key for key, reason in reasons.items() if reason not in (Reason.SPEED, Reason.SMALL)}
+        fixed = {*self._judged, *self._prepared.net.outputs}
+        equalised = equalise(runner.engine, self._prepared, sites, batches, fixed, untouched, self._is_real)
+        self._prepared = PreparedNet.of(equalised, runner)
 
     def _bounded(self) -> set[str]:
         """Return the values that may take a calibrated grid as the input of a MatMul.
@@ -116,22 +116,22 @@ class Quantiser:
         bounded = normalised_values(self._prepared.net, seen) if self._is_real else set()
         return {name for name in bounded if prod(seen.shape.get(name, ())[:-1]) > 1}
 
-    def _fastest_sites(self) -> list[Site]:
-        """Return the sites that make the net fastest, and note why the other layers compute in float.
+    def _fastest_sites(self) -> tuple[list[Site], dict[int, Reason]]:
+        """Return the sites that make the net fastest, and why each other layer computes in float, by its key.
 
         Those that int8 would slow down may still have their weights stored in 8 bits.
         """
         net = self._prepared.net
         seen = self._prepared.seen
-        self._reasons = dict(self._kept)  # why a node computes in float at any price
+        reasons = dict(self._kept)
         allowed = []
         for site in find_sites(net, seen, self._judged):
             if any(node.key in self._kept for node in site.nodes):
-                self._reasons.setdefault(site.node.key, Reason.KEPT)
+                reasons.setdefault(site.node.key, Reason.KEPT)
             elif has_finite_constants(net, site.node):
                 allowed.append(site)
             else:
-                self._reasons[site.node.key] = Reason.ACCURACY
+                reasons[site.node.key] = Reason.ACCURACY
 
         bounded = self._bounded()
         fastest = Chooser(net, seen, [site for site in allowed if site.rounds], bounded, Losses()).best().sites
@@ -142,17 +142,21 @@ class Quantiser:
             if -on_cpu.total_saving > cpu.unnoticed_slowdown(in_float):
                 fastest = on_cpu.best().sites
 
+        fastest = [site for site in fastest if site.rounds]
+        multiplied = {site.weights for site in fastest}
         stored = []
         for site in allowed:
             if not site.weights or site in fastest:
                 continue
             if site.rounds:
-                self._reasons[site.node.key] = Reason.SPEED
-            if any(saved_bytes(net, form) for form in site.weights):
+                reasons[site.node.key] = Reason.SPEED
+            if site.weights in multiplied:
+                stored.append(site.stored())
+            elif any(saved_bytes(net, form) for form in site.weights):
                 stored.append(site.stored(STORED_LEVELS) if site.rounds else site)
             else:
-                self._reasons.setdefault(site.node.key, Reason.SMALL)
-        return fastest + stored
+                reasons.setdefault(site.node.key, Reason.SMALL)
+        return fastest + stored, reasons
 
 
 def _without_lost_terms(fitting: Fitting, net: Net) -> Fitting:
