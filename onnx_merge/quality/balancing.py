@@ -120,8 +120,23 @@ class Balancer:
         may_be_classes = any(part.cells == 1 and (part.link or part.raw) for part in parts)
         if not may_be_classes or len(self._real) < SETTINGS.least_real:
             return []
+        if self._has_too_many_classes(tabular, task_name):
+            return []
         task = identify(parts, self._model.reference(self._real[: SETTINGS.first_look]), tabular, task_name)
         return [part for part, shares in task.shares.items() if part.cells == 1 and is_rare(part, shares).any()]
+
+    def _has_too_many_classes(self, tabular: bool, task_name: str | None) -> bool:
+        """Whether the classes of every part compete, and outnumber the first few samples.
+
+        None of them could then seem rare on those, so fewer samples do, which only show what the parts are.
+        """
+        parts = self._model.parts
+        (values,) = self._model.reference(self._real[:1])
+        if any(values[part.name].size < SETTINGS.first_look for part in parts):
+            return False
+        task = identify(parts, self._model.reference(self._real[: SETTINGS.least_test]), tabular, task_name)
+        class_counts = [len(shares) for part, shares in task.shares.items() if part.link == "Softmax"]
+        return len(class_counts) == len(parts) and min(class_counts) >= SETTINGS.first_look
 
     def _scores(self, parts: Sequence[Part], samples: Samples) -> dict[Part, Array]:
         """Return for each part the original's values `[samples, classes]`, in the order of the `samples`."""

@@ -175,3 +175,17 @@ def test_a_channel_that_calibration_never_excites_keeps_room():
     data = normal(100, 8, 10)
     data[:, 0] = -np.abs(data[:, 0])
     assert relative_error(model, Run(model, data).exported(), {"x": normal(20, 8, 10, seed=1)}) < 0.05
+
+
+def test_a_grid_that_stands_in_for_a_clip_ends_at_its_bounds():
+    body = "h = Conv(x, w1) r = Clip(h, low, high) y = Conv(r, w2)"
+    model = build("(float[N,8,T] x) => (float[N,8,T] y)", body, w1=(16, 8, 1), w2=(8, 16, 1), low=-0.25, high=0.5)
+    written = Run(model, normal(100, 8, 10)).exported()
+    assert "Clip" not in kernels(written)
+    assert relative_error(model, written, {"x": normal(20, 8, 10, seed=1)}) < 0.05
+
+
+def test_a_weight_that_convs_of_unlike_groups_share():
+    body = "h = Conv(x, w) y = Conv<group=4>(h, w)"
+    model = build("(float[N,4,T] x) => (float[N,16,T] y)", body, w=(16, 4, 1))
+    assert relative_error(model, Run(model, normal(100, 4, 10)).exported(), {"x": normal(20, 4, 10, seed=1)}) < 0.05

@@ -88,9 +88,8 @@ class InputMoments:
         """Take in some rows `[n, channels]` of the input."""
         by_group = solve.finite(rows).reshape(len(rows), self.groups, -1).transpose(1, 2, 0)
         parts = np.array_split(by_group, ceil(by_group.shape[1] / MOST_CHANNELS), axis=1)
-        self.blocks = self.blocks or [
-            np.zeros((self.groups, part.shape[1], part.shape[1]), np.float32) for part in parts
-        ]
+        if not self.blocks:
+            self.blocks = [np.zeros((self.groups, part.shape[1], part.shape[1]), np.float32) for part in parts]
         for block, part in zip(self.blocks, parts):
             block += part @ part.mT
         self.rows += len(rows)
@@ -120,7 +119,10 @@ def calibrate(
     uses: dict[WeightForm, dict[_Reading, str]] = {}  # each with a value of the shape of the layer's output
     for site in sites:
         if site.scheme is not Scheme.TABLE and has_kernel(net, site.node):
-            uses.setdefault(site.weights[0], {})[_reading(net, site)] = site.nodes[-1].outputs[0]
+            reading = _reading(net, site)
+            readings = uses.setdefault(site.weights[0], {})
+            if all(other.groups == reading.groups for other in readings):  # or their moments could not be added
+                readings[reading] = site.nodes[-1].outputs[0]
     moments: dict[tuple[_Reading, ...], InputMoments] = {}
     outputs: dict[_Reading, str] = {}
     for readings in uses.values():

@@ -18,9 +18,10 @@ SHARES = 1.25 ** np.arange(-7, 4)  # of the calibrated extreme on either side, a
 class RangeSearch:
     """Sums the losses of rounding and of clipping one value over some batches, and then gives the best grid."""
 
-    def __init__(self, low: float, high: float) -> None:
-        """`low <= 0 <= high` are the extremes that calibration has seen."""
-        self._extremes = np.array([low, high])
+    def __init__(self, extremes: tuple[float, float], limits: tuple[float, float]) -> None:
+        """Take the `extremes` that calibration has seen on either side of zero, and `limits` that no grid may pass."""
+        self._extremes = np.array(extremes)
+        self._limits = limits
         self._rounding = 0.0  # on the grid between those
         self._clipping = np.zeros((2, len(SHARES)))  # below and above
 
@@ -35,7 +36,7 @@ class RangeSearch:
 
     def best(self) -> tuple[Grid, float]:
         """Return the grid of least loss, and the sum of that loss over all samples."""
-        lows, highs = np.outer(self._extremes, SHARES)
+        lows, highs = np.outer(self._extremes, SHARES).clip(*self._limits)
         spans = (highs - lows[:, None]) / np.ptp(self._extremes)
         losses = self._rounding * spans**2 + self._clipping[0, :, None] + self._clipping[1]
         losses = losses[::-1, ::-1]  # of equal losses, that of the longest grid comes first

@@ -90,9 +90,8 @@ def _peaks(engine: Engine, net: Net, axes: dict[Rounding, int], batches: Sequenc
     """
     names = [name for _, name in axes]
     found: dict[Rounding, list[Array]] = {key: [] for key in axes}
-    for _, values in zip(
-        track("Equalising channels", batches), LayerwiseRunner(engine, net, batches, names).fetch(names)
-    ):
+    fetched = LayerwiseRunner(engine, net, batches, names).fetch(names)
+    for _, values in zip(track("Equalising channels", batches), fetched):
         for (scheme, name), axis in axes.items():
             x = np.atleast_2d(values[name])
             inner = tuple(other for other in range(1, x.ndim) if other != axis % x.ndim)

@@ -15,7 +15,7 @@ from .calibrate import Grids
 from .clipping import RangeSearch, effect
 from .prepare import PreparedNet
 from .rounding import RoundedWeight, row_error
-from .sites import Rounding, Scheme, Site
+from .sites import Rounding, Scheme, Site, clamp_limits
 from .weights import WeightForm
 
 
@@ -58,7 +58,7 @@ def measure(
     samples = sum(batch.size for batch in batches)
 
     losses = Losses()
-    searches = {name: RangeSearch(*extremes) for name, extremes in grids.extremes.items()}
+    searches = {name: RangeSearch(extremes, clamp_limits(net, name)) for name, extremes in grids.extremes.items()}
     for batch, outputs in zip(track("Measuring sensitivity", batches), judged):
         gradients, values = backward.run(batch.read() | loss.random_gradients(outputs, rng))
         for name in gradients.keys() & grids.extremes.keys():

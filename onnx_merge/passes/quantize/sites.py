@@ -1,5 +1,6 @@
 """Finds the nodes of a prepared net that can run in int8, and the values that each would round."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -98,6 +99,16 @@ def find_sites(net: Net, seen: Observed, judged: Collection[str]) -> list[Site]:
             sites.append(static(node, inputs))
             near_convs.update(sites[-1].rounds)
     return sites
+
+
+def clamp_limits(net: Net, name: str) -> tuple[float, float]:
+    """Return the bounds of a value that a site may clamp by the ends of its grid alone. They may be infinite."""
+    node = net.source(name)
+    if node is None or not _clamps(net, node):
+        return -math.inf, math.inf
+    low = net.array(node.inputs[1]).item() if node.input(1) else -math.inf
+    high = net.array(node.inputs[2]).item() if node.input(2) else math.inf
+    return low, high
 
 
 def _clamps(net: Net, node: Node) -> bool:
