@@ -14,7 +14,7 @@ BLOCK = 32  # columns that are rounded between two large products
 MEAN_DIAGONAL_SHARE = 0.01  # of the mean of the diagonal joins each entry, so that a silent input is damped too
 
 
-class Feedback:
+class ErrorFeedback:
     """How the rounding error of each weight is passed on to later ones, for the layers that read one input."""
 
     def __init__(self, channels: Array, taps: Array, damping: float) -> None:

@@ -43,7 +43,7 @@ class Rectify(Move):
 def test_the_planner_takes_it_where_it_loses_little(monkeypatch):
     def available_moves(model, widths, options, any_speed):
         usual = moves.available_moves(model, widths, options, any_speed).moves
-        return moves.Moves(model, widths, [*usual, Rectify(model.structure, model.latency)])
+        return moves.Moves(model, widths, [*usual, Rectify(model.structure, model.latency)], model.latency)
 
     monkeypatch.setattr(reduction, "available_moves", available_moves)
     # `a` is so large that its Softplus is a Relu already. `b` lies where the two differ most.

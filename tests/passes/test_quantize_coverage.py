@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from helpers import build, normal, relative_error, run
 from quantising import Run, always_faster, kernels
@@ -189,3 +190,17 @@ def test_a_weight_that_convs_of_unlike_groups_share():
     body = "h = Conv(x, w) y = Conv<group=4>(h, w)"
     model = build("(float[N,4,T] x) => (float[N,16,T] y)", body, w=(16, 4, 1))
     assert relative_error(model, Run(model, normal(100, 4, 10)).exported(), {"x": normal(20, 4, 10, seed=1)}) < 0.05
+
+
+def test_a_stream_that_starts_in_float_is_not_transposed_for_every_block(tmp_path):
+    blocks = " ".join(f"c{at} = Conv{PADS}(s{at}, w{at}) s{at + 1} = Add(c{at}, s{at})" for at in range(4))
+    weights = {f"w{at}": (4, 4, 3, 3) for at in range(5)}
+    model = build("(float[N,4,8,8] x) => (float[N,4,6,6] y)", f"s0 = Tanh(x) {blocks} y = Conv(s4, w4)", **weights)
+    written = Run(model, IMAGES).exported()
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(tmp_path / "model.onnx")
+    ort.InferenceSession(written.SerializeToString(), options)
+    assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node].count("Transpose") == 2
+    assert relative_error(model, written, {"x": IMAGES}) < 0.08
+    assert run(written, {"x": IMAGES[:0]})[0].shape == (0, 4, 6, 6)

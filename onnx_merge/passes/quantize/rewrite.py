@@ -37,7 +37,7 @@ def rewrite(
     calibrated = {site.node.key for site in products if site.rounds[0] in choice.calibrated}
     checks = plan_checks(net, seen, static, calibrated, judged)
 
-    writer = _Writer(net.copy(), grids, weights)
+    writer = _Writer(net.copy(), grids, weights, _stream_ranks(seen, choice))
     for node in net.ordered():
         if node.key in sites:
             writer.write(sites[node.key], node.key in calibrated)
@@ -49,15 +49,26 @@ def rewrite(
     return result
 
 
+def _stream_ranks(seen: Observed, choice: Choice) -> dict[str, int]:
+    """Return the rank of each value that an int8 Conv reads and an int8 Add too, as in a residual stream."""
+    static = [site for site in choice.sites if site.scheme is Scheme.STATIC]
+    convolved = {site.node.inputs[0] for site in static if site.weights}
+    added = {name for site in static if site.node.op == "Add" for name in site.node.inputs}
+    return {name: seen.rank(name) for name in convolved & added}
+
+
 class _Writer:
     """Takes sites in topological order. The builder writes a node once, so readers of a value share its rounding."""
 
-    def __init__(self, net: Net, grids: Grids, weights: Mapping[WeightForm, RoundedWeight]) -> None:
+    def __init__(
+        self, net: Net, grids: Grids, weights: Mapping[WeightForm, RoundedWeight], stream_ranks: Mapping[str, int]
+    ) -> None:
         self.b = Builder(net.opset, net.fresh_stem("int8"))
         self.convs: set[str] = set()  # the outputs of the int8 Convs
         self._net = net
         self._grids = grids
         self._weights = weights
+        self._stream_ranks = stream_ranks
         self._names: dict[WeightForm, str] = {}  # of the int8 weights, so that a shared weight stays shared
         self._integers: dict[str, tuple[str, Grid]] = {}  # the uint8 form of each static site's output
 
@@ -122,7 +133,20 @@ class _Writer:
         if name in self._integers:
             return self._integers[name]
         grid = self._grids.static[name]
-        return self.b.QuantizeLinear(name, *_operands(grid)), grid
+        whole = self.b.QuantizeLinear(name, *_operands(grid))
+        if name in self._stream_ranks:
+            whole = self._through_channels_last(whole, self._stream_ranks[name])
+        return whole, grid
+
+    def _through_channels_last(self, x: str, rank: int) -> str:
+        """Transpose the start of a residual stream to channels last and back, which changes nothing.
+
+        onnxruntime runs int8 Convs with channels last, but an Add only if both its inputs come so. Otherwise it
+        transposes twice for every block. A Reshape to the same shape keeps it from cancelling the pair too early.
+        """
+        b = self.b
+        last = b.Reshape(b.Transpose(x, perm=[0, *range(2, rank), 1]), [0] * rank)
+        return b.Transpose(last, perm=[0, rank - 1, *range(1, rank - 1)])
 
     def _conv_constants(self, site: Site, grid: Grid) -> list[str]:
         """Return the dequantised weight, and bias if any, of a Conv whose input lies on `grid`.

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...arrays import Array
 from ...graph.core.net import Net
-from ...methods.gptq import Feedback
+from ...methods.gptq import ErrorFeedback
 from ...progress import track
 from ...settings import SETTINGS
 from .calibrate import Grids, InputMoments
@@ -57,5 +57,5 @@ def _with_feedback(weight: Array, form: WeightForm, moments: InputMoments) -> Ar
     parts = []
     for part, block in zip(np.split(table, ends[:-1], axis=2), moments.blocks):
         damping = SETTINGS.ridge + SETTINGS.feedback_damping * block.shape[1] / moments.rows
-        parts.append(Feedback(block, moments.taps, damping).rounded(part, form.levels))
+        parts.append(ErrorFeedback(block, moments.taps, damping).rounded(part, form.levels))
     return np.moveaxis(np.concatenate(parts, axis=2).reshape(outputs_first.shape), 0, form.axis)

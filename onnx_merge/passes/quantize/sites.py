@@ -17,9 +17,9 @@ from .weights import WeightForm, has_kernel, step_axis
 # Ops with an integer kernel, which can spare the conversions between two Convs.
 _COMPUTING = {"Add", "Mul", "Concat", "Sigmoid", "LeakyRelu", "GlobalAveragePool"}
 MOVING = {"MaxPool", "Split", "Slice"}  # their outputs take the grid of their first input
-# These stay float between Convs. Their integer kernels take longer than the float ones with both conversions, and
-# some of their attributes are refused or misread there: see fences.py.
-_BRIDGING = {"AveragePool", "Resize"}
+# These stay float between Convs. Their integer kernels gain little or take longer than the float ones with both
+# conversions, and some of their attributes are refused or misread there: see fences.py.
+_BRIDGING = {"AveragePool", "Resize", "Pad"}
 
 
 class Scheme(Enum):
