@@ -100,8 +100,9 @@ class Settings:
     speed_margins: tuple[int, ...] = (1, 3, 6)  # the powers of it that the first and each further goal add
 
     # Int8: docs/int8.md
-    int8_price: float = 0.2  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.002
-    int8_loss: float = 0.03  # the most that it may add at that price, which costs a classifier about a point
+    int8_price: float = 0.4  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.004
+    int8_loss: float = 0.03  # the most that it may add at that price
+    calibrated_risk: float = 2.0  # times the loss that a fixed grid adds for a MatMul, beside scales that fit any row
     byte_weight: float = 0.1  # of a share of the file that is saved, beside the same share of the time
     int8_retreats: tuple[int, ...] = (1, 3, 10, 30)  # how many times less loss each candidate may add
     conv_equalising: float = 0.75  # from 0, which equalises a Conv's weights alone, to 1, which equalises its input

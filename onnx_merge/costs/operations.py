@@ -189,7 +189,7 @@ class Convolution(Operation):
         """Channels come last. Depthwise Convs, and ungrouped ones with channels in fours, have kernels of their own.
 
         Any other copies the channels of each group, tap by tap, into a matrix. With few channels in a group, that
-        takes several times as long as the whole Conv in float.
+        takes several times as long as the whole Conv in float. With one group, a row of the window is one copy.
         """
         groups = self._groups
         windows = 0 if self._is_pointwise else self.positions * self._taps
@@ -221,11 +221,12 @@ class Convolution(Operation):
             Work("int8 direct write", writes, Scales.OUTPUTS),
         ]
         yield from _where(direct, directly)
+        copies = np.where((groups == 1) & (len(self.window) == 2), windows / self.window[-1], groups * windows)
         by_copying = [
             Work("int8 general mac", macs, self._weight_scales),
             Work("int8 general read", reads, Scales.INPUTS),
             Work("int8 general write", writes, Scales.OUTPUTS),
-            Work(f"int8 general window{suffix}", groups * windows),
+            Work(f"int8 general window{suffix}", copies),
             Work("int8 general group", groups * self.positions),
         ]
         yield from _where(np.logical_not(depthwise | direct), by_copying)

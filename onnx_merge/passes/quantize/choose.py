@@ -12,6 +12,7 @@ from ...arrays import Array
 from ...costs.cpus import Timing, typical_time
 from ...graph.core.net import Net
 from ...graph.shapes.observed import Observed
+from ...settings import SETTINGS
 from . import speed
 from .sensitivity import Losses
 from .sites import Rounding, Scheme, Site
@@ -81,7 +82,7 @@ class Chooser:
                 if name not in net.outputs and inside >= around:
                     self._add(conversion, 0.0, members)
             elif name in bounded:
-                added = max(losses.calibrated[name] - loss, 0.0)
+                added = SETTINGS.calibrated_risk * max(losses.calibrated[name] - loss, 0.0)
                 self._calibrating[name] = self._add(speed.calibration_saving(seen, name, time), added, members)
 
     def _add(self, gain: float, loss: float, needs: Sequence[int]) -> int:
