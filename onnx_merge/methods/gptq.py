@@ -1,8 +1,7 @@
 """Rounds weights with error feedback: each column makes up for the rounding errors of those before it.
 
-This is GPTQ (Frantar et al., 2023) in the form that QuIP calls LDLQ (Chee et al., 2023). It needs the second moments of
-a layer's input. Those of a Conv are taken as the Kronecker product of moments between channels and between taps, which
-few samples can estimate.
+This is GPTQ, in the form that is also called LDLQ. It needs the second moments of a layer's input. Those of a Conv are
+taken as the Kronecker product of moments between channels and between taps, which few samples can estimate.
 """
 
 import numpy as np

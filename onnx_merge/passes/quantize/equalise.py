@@ -1,8 +1,8 @@
 """Rescales channels so that they fit 8 bits, without changing what the net computes.
 
 All the channels of a value share one grid, so a small channel gets few levels. Enlarging it gives it more, but shrinks
-the weights that read it, which then get fewer. The two are balanced, as in cross-layer equalisation
-(Nagel et al., 2019) and SmoothQuant (Xiao et al., 2023).
+the weights that read it, which then get fewer. The two are balanced, as in cross-layer equalisation and
+SmoothQuant.
 """
 
 from collections.abc import Collection, Sequence
