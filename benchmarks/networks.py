@@ -155,7 +155,8 @@ def between_convs(rng: np.random.Generator, int8: bool) -> Network:
         network.add("Concat<axis=1>", first, first, first)
         width *= 4
     elif kind == "Resize":
-        network.add("Resize", '""', network.constant(np.array([1, 1, 2, 2], np.float32)))
+        mode, scale = _pick(rng, [("nearest", 2), ("linear", 0.75)])
+        network.add(f'Resize<mode="{mode}">', '""', network.constant(np.array([1, 1, scale, scale], np.float32)))
     elif kind == "ConvTranspose":
         network.add("ConvTranspose<strides=[2,2]>", network.weight(width, width, 16, 2, 2))
         width = 16

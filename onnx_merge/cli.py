@@ -101,8 +101,8 @@ class _Command(click.Command):
 @click.option("--effort", type=click.Choice(list(EFFORTS)), help="How hard to win accuracy back.  [default: normal]")
 @click.option(
     "--moves",
-    metavar="narrow,factor,tokens,blocks",
-    help="The kinds of change that may be used to meet a target.  [default: all]",
+    metavar="narrow,factor,tokens,blocks,resolution",
+    help="The kinds of change that may be used to meet a target.  [default: all, but resolution only with --data]",
 )
 @click.option("--plan", metavar="SIZES", help="Repeat an earlier result, from the `rebuild` field of its report.")
 @click.option("--provider", metavar="NAME", help="onnxruntime's execution provider.  [default: CPU]")

@@ -14,7 +14,7 @@ from .settings import EFFORTS
 
 CLUSTERINGS = ("weight", "activation")
 TASKS = ("classification", "regression", "embedding", "detection", "segmentation", "language")
-MOVES = ("narrow", "factor", "tokens", "blocks")
+MOVES = ("narrow", "factor", "tokens", "blocks", "resolution")
 MAX_SAMPLES = 1_000_000
 LIBRARY_ONLY = ("gamma", "epsilon", "ridge", "score")  # the command has no flags for these
 
@@ -109,6 +109,8 @@ class Options:
         if unknown:
             raise UsageError(f"unknown option '{min(unknown)}'; the options are {', '.join(known)}")
         options = cls(**{name: value for name, value in keywords.items() if value is not None})
+        if keywords.get("moves") is None:
+            options.moves = options.default_moves
         options._parse()
         options._check_single_values()
         options._check_combinations()
@@ -124,6 +126,16 @@ class Options:
     def reading(self) -> DataOptions:
         """The part of the options that the data readers need."""
         return DataOptions(**{option.name: getattr(self, option.name) for option in fields(DataOptions)})
+
+    @property
+    def default_moves(self) -> list[str]:
+        """The moves where `--moves` is not given. Only real pictures can show that fine detail is not needed."""
+        return [move for move in MOVES if move != "resolution" or self.data is not None]
+
+    @property
+    def limits_moves(self) -> bool:
+        """Whether `--moves` leaves out any that are usually allowed."""
+        return not set(self.moves).issuperset(self.default_moves)
 
     @property
     def budgets(self) -> dict[str, float]:

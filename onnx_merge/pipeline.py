@@ -26,6 +26,7 @@ from .planning.planner import Planner
 from .planning.reduction import Reduction, reduce, without_dead_units
 from .progress import announce
 from .quality.evaluator import Evaluator, Verdict
+from .quality.lengths import measure_lengths
 from .quality.preparation import prepare_evaluation
 from .quality.verify import Verified, verify
 from .report import build
@@ -250,7 +251,10 @@ def _finish_report(
     report.lossless = accepted.lossless
     report.remarks += data.remarks + attempts.remarks
     build.add_verdict(report, judges.task, accepted.verdict, judges.data, model.real)
-    build.add_figures(report, judges.test, workspace.evaluator.as_model(student.final), model.real)
+    result = workspace.evaluator.as_model(student.final)
+    build.add_figures(report, judges.test, result, model.real)
+    if not accepted.lossless:
+        report.text_lengths = measure_lengths(judges, result, accepted.verdict.distance)
     build.add_result(report, model.structure, student, accepted.verified)
     build.add_layer_errors(report, model.structure, model.runner, data.test or data.families[0], student)
     if attempts.planner:

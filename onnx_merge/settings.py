@@ -1,6 +1,6 @@
 """The constants that tune the result, each with its reason; and how much work each effort buys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -22,6 +22,13 @@ class Settings:
     trial_samples: int = 8  # enough to see whether outputs vary, or units are stuck
     copy_distance: float = 0.02  # samples are copies within this share of the distance between independent neighbours
     frequent_copies: int = 10  # times the usual number of copies: such a sample matters too much not to be fitted
+
+    # Texts that are made from the user's: docs/data.md
+    longest_text: int = 512  # tokens; attention on more takes too much memory
+    longer_texts: float = 0.15  # more tokens than the samples have, in longer texts; more cost the short ones too much
+    reworded_texts: float = 0.15  # more samples, with words from the whole vocabulary
+    most_reworded: float = 0.3  # of the tokens of such a text
+    judged_tokens: int = 4096  # at each greater length
 
     # Synthetic inputs
     layer_spread: tuple[float, float] = (0.7, 3.0)  # the deviation of a trained dense layer's pre-activations
@@ -72,8 +79,15 @@ class Settings:
     slower_ratio: float = 1.05  # a smaller predicted slowdown is within the error of the prediction
     unnoticed_time: float = 1000.0  # and so are this many nanoseconds, whatever their share
 
-    # Plans for a budget
-    rival_loss: float = 1.5  # predictions can be off by half, so narrowing alone is built too within this factor
+    # Choosing among plans
+    mixtures: int = 3  # of all moves, that are built at most; each is planned with what those before have shown
+    least_promise: float = 0.9  # a further mixture must be expected to lose less than this share of the best so far
+    rival_loss: float = 1.5  # corrected predictions can be off by half, so a single move is built within this factor
+    most_correction: float = 30.0  # of a move's predictions, either way; a plan that loses nothing would suggest any
+    correction_pull: float = 0.2  # towards the other moves' corrections; it settles what few measurements leave open
+    # Without data, what the loss of a move is multiplied by. A unit that synthetic inputs seldom excite looks useless,
+    # while factors keep every unit. Merged tokens look as bad there as a ruined net does, and cost little in use.
+    synthetic_charges: dict[str, float] = field(default_factory=lambda: {"narrow": 4, "blocks": 4, "tokens": 0.01})
     milder_tries: int = 3  # of milder targets that a refusal builds, to name one that passes
     curve_points: int = 16  # of the predicted error at each size
     curve_training: float = 1 / 3  # the share of the training for each of the two models that anchor that curve
@@ -97,11 +111,12 @@ class Settings:
     # The search for --speedup
     speed_timings: int = 7  # of models, for each goal
     speed_margin: float = 1.03  # keeps the noise of the last timing from failing a finished model
-    speed_margins: tuple[int, ...] = (1, 3, 6)  # the powers of it that the first and each further goal add
+    speed_retries: tuple[int, ...] = (2, 3)  # the powers of it by which each further model is faster than the last
 
     # Int8: docs/int8.md
     int8_price: float = 0.4  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.004
     int8_loss: float = 0.03  # the most that it may add at that price
+    timed_int8_worth: float = 30.0  # times that price, for a layer that --speedup has counted on; only ruin costs more
     calibrated_risk: float = 2.0  # times the loss that a fixed grid adds for a MatMul, beside scales that fit any row
     byte_weight: float = 0.1  # of a share of the file that is saved, beside the same share of the time
     int8_retreats: tuple[int, ...] = (1, 3, 10, 30)  # how many times less loss each candidate may add
@@ -148,7 +163,6 @@ class Effort:
     base: float  # the training that any model gets
     passes: float  # and more, in forward passes over the real samples
     most: float  # training
-    rivals: bool  # whether a plan is built beside one that only narrows, to take the better
     probed: float  # the share of the samples that a backward pass sees, to estimate the Fisher
     calibrated: int  # the samples that a large model's int8 ranges are taken from
 
@@ -188,7 +202,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(base=1e11, passes=0, most=1e11, rivals=False, probed=1 / 12, calibrated=24),
-    "normal": Effort(base=1.5e12, passes=16, most=1.8e13, rivals=True, probed=1 / 3, calibrated=64),
-    "high": Effort(base=1.5e13, passes=160, most=1.8e14, rivals=True, probed=1 / 2, calibrated=256),
+    "quick": Effort(base=1e11, passes=0, most=1e11, probed=1 / 12, calibrated=24),
+    "normal": Effort(base=1.5e12, passes=16, most=1.8e13, probed=1 / 3, calibrated=64),
+    "high": Effort(base=1.5e13, passes=160, most=1.8e14, probed=1 / 2, calibrated=256),
 }

@@ -31,7 +31,8 @@ def planned(model, data, training=0, slack=0.01, **options):
         result = compress(model, data=data, **{"max_error": np.inf, "effort": "quick", "threads": 1} | options)
     onnx.checker.check_model(result.model, full_check=True)
     report, written = result.report, inspect(result.model, data=data, moves="narrow", threads=1).before
-    assert written.params == report.after.params <= options.get("params", 1) * report.before.params
+    scales = 0 if "params" in options else 4 * ops(result.model).count("Resize")
+    assert written.params == report.after.params <= options.get("params", 1) * report.before.params + scales
     assert "macs" not in options or report.after.macs <= options["macs"] * report.before.macs
     assert written.macs <= report.after.macs <= written.macs + slack * report.before.macs
     return result

@@ -64,14 +64,21 @@ class Run:
         self.stats = builder.stats
         self.net = self.student.net
 
+    def predict(self, most_loss, price=np.inf):
+        return self.quantiser.chooser.best(price, most_loss).loss
+
+    def apply(self, most_loss):
+        """Return the fastest net within a loss, and the lines for the report."""
+        return self.quantiser.write(self.quantiser.chooser.best(most_loss=most_loss))
+
     def exported(self):
         """Return the model with all that can be in int8, unchecked."""
-        net, _ = self.quantiser.apply(np.inf)
+        net, _ = self.apply(np.inf)
         return export(net).whole()
 
     def written(self, loss=np.inf):
         """Return the model, checked and close to the float one, and the names of the layers that stay float."""
-        net, actions = self.quantiser.apply(loss)
+        net, actions = self.apply(loss)
         student = replace(self.student, int8=net)
         verified = verify(self.model.structure, self.timer, student, self.model.view.check_feeds, lossless=False)
         judge = self.evaluator.on_model.validation

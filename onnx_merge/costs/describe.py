@@ -16,6 +16,7 @@ from .operations import ConcatPiece, Convolution, Elementwise, MatrixProduct, Op
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _BY_ROWS = ("Softmax", "LogSoftmax", "LayerNormalization", "ReduceMax", "ReduceMin", "ReduceMean", "ReduceSum")
 _ALSO_PACKED = ("BatchNormalization", "Resize", "Upsample")  # beside pointwise ops, these run on packed channels
+LINEAR_RESIZE = "linear Resize"  # has a rate of its own, as it takes many times as long as repeating pixels
 LEAST_BLOCK = 8  # of any CPU. A node counts as packed if it is so with this block.
 
 
@@ -54,7 +55,8 @@ def describe_node(net: Net, seen: Observed, node: Node) -> Operation:
         return _product(net, seen, node, macs)
     if node.op in _POOLS and _elements(seen, node.outputs[0]):
         return _pooling(seen, node)
-    return _elementwise(net, seen, node, node.op)
+    interpolates = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
+    return _elementwise(net, seen, node, LINEAR_RESIZE if interpolates else node.op)
 
 
 def _without_empty_axes(seen: Observed, names: Iterable[str]) -> Observed:

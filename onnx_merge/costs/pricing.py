@@ -20,6 +20,11 @@ class Effect:
     left: Mapping[int, Remainder]  # by the index of a term
     added: Array  # for each option
 
+    def of_options(self, options: slice) -> Effect:
+        """Return what some of the options do."""
+        left = {term: {scales: x[options] for scales, x in parts.items()} for term, parts in self.left.items()}
+        return Effect(left, self.added[options])
+
 
 class Pricing:
     """One cost of a choice among offers. A choice holds the index of one option for each offer.
@@ -42,10 +47,19 @@ class Pricing:
         self._widths = _stacked(widths, options)  # [groups, options]
         self._added = _stacked([effect.added for effect in effects], options)  # [offers, options]
 
-    def of_groups(self) -> Pricing:
-        """Return the same cost for a choice among the groups' offers alone."""
-        count = len(self._group_widths)
-        return Pricing(self.cost, self.offers[:count], self._effects[:count], self._group_widths)
+    def weighted(self, factors: Array) -> Pricing:
+        """Return the same cost, for offers whose losses are multiplied by `factors` `[offers]`.
+
+        An offer with an infinite factor is closed: it has only its last option, which then has the index 0.
+        """
+        kept = [slice(-1, None) if np.isinf(factor) else slice(None) for factor in factors]
+        offers = []
+        for offer, options, factor in zip(self.offers, kept, factors):
+            offers.append(Offer(offer.sizes[options]))
+            offers[-1].loss = offer.loss[options] * (1 if np.isinf(factor) else factor)
+        effects = [effect.of_options(options) for effect, options in zip(self._effects, kept)]
+        widths = [widths[options] for widths, options in zip(self._group_widths, kept)]
+        return Pricing(self.cost, offers, effects, widths)
 
     def __call__(self, choice: Array) -> float:
         groups = len(self._widths)

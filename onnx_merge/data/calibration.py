@@ -10,6 +10,7 @@ from ..settings import SETTINGS
 from .synthetic.echo import AutoencoderFeedback
 from .synthetic.levels import infer_levels
 from .synthetic.synthesis import Synthesiser
+from .synthetic.texts import HeldOutTexts, TextMaker
 
 FLOAT_BYTES = 4
 LEAST_IN_MEMORY = 8  # samples whose outputs are kept, however large those are
@@ -45,6 +46,7 @@ class Calibration:
     remarks: list[str] = field(default_factory=list)
     guide: Probes | None = None  # made from the validation samples, if any class is rare
     probes: Probes | None = None  # and from the test samples
+    texts: HeldOutTexts | None = None  # if the test samples are texts
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,10 @@ def calibrate(
     echo = AutoencoderFeedback.find(synthesiser) if has_few_tests else None
     if echo:
         _use_echoes(data, echo)
+    texts = TextMaker.find(synthesiser) if request.recovers else None
+    if texts:
+        data.fitting += texts.for_fitting(data.fitting)
+        data.texts = texts.for_testing(data.test)
     data.fitting = data.fitting[generator(request.seed, "order").permutation(len(data.fitting))]
     return data
 

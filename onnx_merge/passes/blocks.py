@@ -98,7 +98,7 @@ class Blocks(Move):
             changes.append(Change(offer, offer.loss[0], self.name, {layer: effect}))
         return changes
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
         for layer, stays in zip(self._branches, sizes):
             if not stays:
                 self._remove(student, layer)

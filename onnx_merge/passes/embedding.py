@@ -86,7 +86,7 @@ class Embedding(Move):
             changes.append(Change(offer, factors.loss[trial_rank], lead.name, effects))
         return changes
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
         for table, rank in zip(self._offers, sizes.tolist()):
             lead = table.lookups[0]
             if rank == lead.units:

@@ -135,7 +135,7 @@ class Factor(Move):
             changes.append(Change(offer, factors.loss[trial_rank], kind, effects))
         return changes
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
         """Only set the ranks. The refit finds the factors, once the layers before them have their final weights."""
         for weight, offer, rank in zip(self.weights, self.offers, sizes.tolist()):
             in_use = any(layer.output not in student.changed for layer in weight.uses)

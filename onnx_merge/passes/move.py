@@ -26,6 +26,7 @@ class Move:
 
     name: str  # as --moves takes it, and as the report shows it
     offers: list[Offer]
+    needs_refit = True  # otherwise it leaves the weights alone, and its losses are measured and not predicted
     notes: Sequence[str] = ()  # what it can do to this model, or why it cannot
     refusals: Sequence[str] = ()  # those of the notes that a finished run still shows
 
@@ -37,8 +38,15 @@ class Move:
         """
         return []
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
-        """Edit the student before the refit.
+    def teacher(self, stats: TeacherStats, sizes: Array) -> TeacherStats:
+        """Return the teacher that units are ranked on and layers refitted to.
+
+        That is the original, unless the move changes the shapes of the layers' values ahead of the refit.
+        """
+        return stats
+
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
+        """Edit the student before it is refitted to the `teacher`.
 
         Add the values that become inexact to `student.sources`, so that the layers after them are refitted, and those
         that vanish to `student.changed`.
@@ -46,6 +54,10 @@ class Move:
 
     def reshape(self, student: Student, sizes: Array) -> None:
         """Edit the student after the refit. Add the values that change shape to `student.changed`."""
+
+    def sketch(self, student: Student, stats: TeacherStats) -> Student:
+        """Return a form that runs as fast as the first of `emit` will, whatever it computes. It is only timed."""
+        return student
 
     def emit(self, student: Student, stats: TeacherStats, loss: float | None) -> Iterator[Student]:
         """Yield the forms in which a trained student may be written, the most compressed first.

@@ -3,7 +3,7 @@
 K-FAC treats positions as independent, but errors that agree across an image add up in its pooled output.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,6 +20,7 @@ from ..recovery.teacher import TeacherStats
 from ..runtime.rows import input_rows, token_weights
 from ..settings import SETTINGS
 
+RUINOUS_LOSS = 1e9  # stands for that of a net whose outputs are not finite
 MOST_REPAIRING_LAYERS = 20  # in a deeper net each layer repairs less, so that together they repair as much as so many
 NEIGHBOURS = 2  # on each side of a change in depth, whose median factor steadies its own
 LEAST_RELATIVE_SPREAD = 2**0.5  # of squared effects: that of a squared normal variable, which few samples understate
@@ -61,6 +62,12 @@ def effects_on_uses(net: Net, weight: Weight, change: Lazy, means: Array) -> dic
     for uses, gain, mean in zip(weight.sets, weight.gains(net), means):
         effects |= dict.fromkeys(uses, partial(effect, gain, mean))
     return effects
+
+
+def measured_losses(stats: TeacherStats, nets: Iterable[Net]) -> Array:
+    """Measure a move that needs no refit at some strengths, the mildest first. Its loss is taken never to fall."""
+    losses = np.nan_to_num([stats.loss(net) for net in nets], nan=RUINOUS_LOSS, posinf=RUINOUS_LOSS)
+    return np.maximum.accumulate(losses)
 
 
 def calibrate(stats: TeacherStats, changes: Sequence[Change]) -> None:

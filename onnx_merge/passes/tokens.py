@@ -15,7 +15,7 @@ from ..graph.units.student import Action, Student
 from ..progress import track
 from ..recovery.teacher import TeacherStats
 from .move import Move
-from .scaling import Change
+from .scaling import Change, measured_losses
 
 # What one step of merging adds to the graph, beside its products.
 SMALL_NODES = 60  # that work on indices and on the counts of tokens
@@ -27,6 +27,7 @@ class Tokens(Move):
     """Has one offer if the model is an encoder: its levels of merging, from the strongest down to 0."""
 
     name = "tokens"
+    needs_refit = False
 
     def __init__(
         self,
@@ -87,8 +88,8 @@ class Tokens(Move):
             if not offer.is_open:
                 continue
             levels = np.unique(np.ceil(offer.sizes[0] * MEASURED_LEVELS)).astype(int).tolist()
-            losses = [stats.loss(self._encoder.apply(stats.net, level)[0]) for level in track("Merging tokens", levels)]
-            rising = np.maximum.accumulate(np.nan_to_num(losses, nan=1e9, posinf=1e9))
+            nets = (self._encoder.apply(stats.net, level)[0] for level in track("Merging tokens", levels))
+            rising = measured_losses(stats, nets)
             log_levels = np.log(offer.sizes[:-1])
             log_losses = np.interp(log_levels, np.log(levels), np.log(rising + 1e-30))
             below_first = np.minimum(log_levels - np.log(levels[0]), 0)  # there the loss is proportional to the level

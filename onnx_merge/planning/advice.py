@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import GateError
-from ..options import MOVES, Options
+from ..options import Options
 from ..quality.evaluator import Verdict
 from ..settings import SETTINGS
 from .moves import Moves
@@ -26,7 +26,7 @@ def refuse(verdict: Verdict, moves: Moves, options: Options, try_target: TryTarg
     remedies = ["Pass more real inputs with --data" if verdict.real else "Pass real inputs with --data"]
     if options.shrinks or options.sparsity:
         remedies.append(f"choose {_milder_target(options, moves, verdict.refusal.excess, try_target)}")
-    if options.shrinks and options.planned and set(options.moves) != set(MOVES):
+    if options.shrinks and options.planned and options.limits_moves:
         remedies.append("allow more --moves")
     if options.quantize:
         remedies.append("leave out --quantize")

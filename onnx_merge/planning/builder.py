@@ -58,25 +58,33 @@ class StudentBuilder:
         """
         layers = dict(self.stats.structure.layers)
         student = Student(self._start.net, self._start.alive.copy(), layers, macs=self._moves.costs["macs"](choice))
+        student.keeps_weights = self._moves.keeps_weights(choice)
         if self._quantises:
             student.time_price = allocate.marginal_price(self._moves.time, choice)
         steps = list(zip(self._moves.moves, self._moves.sizes(choice)))
+        teacher = self.stats
+        if fitted:
+            for move, sizes in steps:
+                teacher = move.teacher(teacher, sizes)
         for move, sizes in steps:
-            move.rewrite(student, sizes)
+            move.rewrite(student, sizes, teacher)
         if not fitted:
             self._split_on_noise(student)
         elif self._recovers:
-            refit(self.stats, self._start.alive, student, self._ridge)
+            refit(teacher, self._start.alive, student, self._ridge)
         for move, sizes in steps:
             move.reshape(student, sizes)
         self._restore_spared_layers(student)
         return student
 
     def distil(self, student: Student, share: float = 1.0) -> Student:
-        """Take the fourth stage, with a `share` of the training that the effort allows. The paper's methods skip it."""
-        if not self._recovers:
-            return student
+        """Take the fourth stage, with a `share` of the training that the effort allows.
+
+        The paper's methods skip it. So does a student that has the original's weights, unless there are real samples.
+        """
         fitting = self.stats.fitting
+        if not self._recovers or (student.keeps_weights and not fitting.real):
+            return student
         costs = self._moves.costs
         work = share * fitting.effort.training(fitting.runner.cost, fitting.real, costs["params"].whole)
         # The work beside the arithmetic follows the widths, and so about the root of the multiply-accumulates.
@@ -91,6 +99,18 @@ class StudentBuilder:
         `loss` is what that may add to the predicted loss, where a search sets it.
         """
         return self._emit_through(self._moves.moves, student, loss)
+
+    def sketch(self, choice: Array) -> Student:
+        """Return a student that runs as fast as that of a choice would, without fitting anything."""
+        student = self.edit(choice, fitted=False)
+        for move in self._moves.moves:
+            student = move.sketch(student, self.stats)
+        return student
+
+    def held_out_loss(self, student: Student) -> float:
+        """Return a student's loss on the validation samples or, without data, on families unlike the fitted one."""
+        loss = self.stats.fitting.loss
+        return float(np.mean([loss.mean(check, student.net) for check in self._judges.checks]))
 
     def _emit_through(self, moves: Sequence[Move], student: Student, loss: float | None) -> Iterator[Student]:
         if not moves:

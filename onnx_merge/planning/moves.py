@@ -18,6 +18,7 @@ from ..passes.move import Move
 from ..passes.narrow.auto import Auto
 from ..passes.narrow.paper import Paper
 from ..passes.quantize.move import Int8
+from ..passes.resolution import Resolution
 from ..passes.tokens import Tokens
 from ..tracing import TracedModel
 from . import allocate, stored_plans
@@ -56,6 +57,23 @@ class Moves:
     def does_more_than_narrow(self) -> bool:
         """Whether a move other than narrowing has anything to offer."""
         return any(offer.is_open for move in self.moves[1:] for offer in move.offers)
+
+    @property
+    def can_keep_weights(self) -> bool:
+        """Whether a move that needs no refit has anything to offer, and no widths are dictated that would need one."""
+        structure = self._model.structure
+        is_dictated = any(
+            offer.sizes[-1] < self._alive[group.units].sum() for group, offer in zip(structure.groups, self.offers)
+        )
+        return not is_dictated and any(
+            offer.is_open for move in self.moves if not move.needs_refit for offer in move.offers
+        )
+
+    def keeps_weights(self, choice: Array) -> bool:
+        """Tell whether a choice uses only moves that need no refit."""
+        options = iter(choice == allocate.unchanged(self.offers))
+        unused = [[next(options) for _ in move.offers] for move in self.moves]
+        return self.can_keep_weights and all(all(each) for move, each in zip(self.moves, unused) if move.needs_refit)
 
     def limits(self, budgets: Mapping[str, float]) -> list[Limit]:
         """Turn shares of "params" and "macs" into limits."""
@@ -111,10 +129,13 @@ def available_moves(model: TracedModel, widths: Widths, options: Options, any_sp
             moves.append(Embedding(structure, keep, protected))
         if "tokens" in wanted and counts_macs:
             moves.append(Tokens(structure, widths.alive, protected, model.latency, any_speed))
+        if "resolution" in wanted and counts_macs:
+            judged = [part.name for part in model.parts]
+            moves.append(Resolution(structure, judged, widths.alive, protected, model.latency, any_speed))
 
     latency = model.latency
     if options.quantize:
-        int8 = Int8(model.view, keep)
+        int8 = Int8(model.view, keep, is_timed=bool(options.speedup or options.plan))
         moves.append(int8)
         latency = latency.in_int8(int8.integer_nodes())
     return Moves(model, widths, moves, latency)

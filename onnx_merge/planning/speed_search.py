@@ -1,78 +1,94 @@
 """Searches for the most faithful model that meets `--speedup`, by timing some."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from ..arrays import Array
 from ..costs.pricing import Pricing
-from ..errors import TargetError
 from ..settings import SETTINGS
 from . import allocate
+from .allocate import Limit
+from .goals import Budget
 
 BRACKET = (0.15, 0.9)  # a step between two timed choices goes at least, and at most, so far of the way
 
 
-def within_time(time: Pricing, speed_of: Callable[[Array], float], wanted: float) -> Iterator[Array]:
-    """Yield the choice of least loss that is measured to be `wanted` times faster, and then faster ones.
+class SpeedGoal:
+    """The goal of running so many times faster. It is met by timing choices, and interpolating between them.
 
-    `time` predicts the time of a choice, and `speed_of` measures its speed-up. The caller asks for a further choice
-    when the finished model has proved too slow. Raises a `TargetError` if even the smallest model is too slow.
+    Attributes:
+        speedup: What a choice must reach. It may be raised, where a finished model has proved too slow.
     """
-    search = _SpeedSearch(time, speed_of)
-    for number, margins in enumerate(SETTINGS.speed_margins):
-        goal = wanted * SETTINGS.speed_margin**margins
-        search.approach(goal)
-        best = max(search.speeds.values())
-        if best < wanted and number > 0:
-            return  # the caller has timed a finished model, and tells how far that fell short
-        if best < wanted:
-            raise TargetError(
-                f"--speedup {wanted:g} is out of reach: the fastest reachable model runs {best:.2f} times as fast "
-                "here; --inspect shows why"
-            )
-        enough = [np.array(choice) for choice, speed in search.speeds.items() if speed >= min(goal, best)]
-        choice = min(enough, key=lambda choice: allocate.loss_at(time.offers, choice))
-        yield choice
-        search.speeds[tuple(choice)] = wanted / SETTINGS.speed_margin  # it proved too slow; this steers the next try
 
-
-class _SpeedSearch:
-    """Times choices, and finds the next one by interpolating their measured time against their predicted time."""
-
-    def __init__(self, time: Pricing, speed_of: Callable[[Array], float]) -> None:
+    def __init__(self, time: Pricing, speed_of: Callable[[Array], float], speedup: float) -> None:
+        """`time` predicts the time of a choice, and `speed_of` measures its speed-up."""
+        self.speedup = speedup
         self._time = time
         self._speed_of = speed_of
-        self._smallest = allocate.cheapest([allocate.Limit(time, time.whole)])
-        self.speeds: dict[tuple[int, ...], float] = {}  # as measured, by choice
-        self._measure(allocate.unchanged(time.offers))
+        self._speeds: dict[tuple[int, ...], float] = {}  # as measured, by choice
+        self._unchanged = allocate.unchanged(time.offers)
+        self._budget: Budget | None = None  # of the predicted time at which the goal was last met
 
-    def approach(self, goal: float) -> None:
-        """Time further choices, until one is just over the `goal` or the smallest has fallen short."""
+    @property
+    def fastest(self) -> float:
+        """The greatest speed-up that has been measured."""
+        return max(self._speeds.values())
+
+    def speed(self, choice: Array) -> float:
+        """Return the speed-up of a choice. It is measured only once."""
+        key = tuple(choice)
+        if key not in self._speeds:
+            self._speeds[key] = self._speed_of(choice)
+        return self._speeds[key]
+
+    def estimate(self, factors: Array) -> Array | None:
+        return self._budget.meet(factors) if self._budget else self.meet(factors)
+
+    def meet(self, factors: Array) -> Array | None:
+        """Time choices until one is just over the goal. If none is, return the mildest that is further over."""
+        tried = [self._unchanged]
         for _ in range(SETTINGS.speed_timings):
-            choice = self._next_choice(goal)
-            if choice is None or tuple(choice) in self.speeds:
+            choice = self._next_choice(tried, factors)
+            if choice is None or any((choice == other).all() for other in tried):
                 break
-            self._measure(choice)
-        if max(self.speeds.values()) < goal and tuple(self._smallest) not in self.speeds:
-            self._measure(self._smallest)
+            tried.append(choice)
+        if max(map(self.speed, tried)) < self.speedup:
+            tried.append(self._smallest(factors))
 
-    def _measure(self, choice: Array) -> None:
-        self.speeds[tuple(choice)] = self._speed_of(choice)
-
-    def _next_choice(self, goal: float) -> Array | None:
-        """Return the choice to time next, or None if one is near enough to the goal."""
-        margin = SETTINGS.speed_margin
-        # Each point has a predicted time, and a measured one as a share of the original's.
-        points = sorted((self._time(np.array(choice)), 1 / speed) for choice, speed in self.speeds.items())
-        fast = [point for point in points if point[1] <= 1 / goal]
-        slow = [point for point in points if not fast or point[0] > fast[-1][0]]
-        if fast and (not slow or fast[-1][1] > 1 / goal / margin**2):
+        enough = [choice for choice in tried if self.speed(choice) >= self.speedup]
+        if not enough:
             return None
-        fast_predicted, fast_measured = fast[-1] if fast else (0, 0)
-        slow_predicted, slow_measured = slow[0]
-        way = np.clip((1 / goal / margin - fast_measured) / (slow_measured - fast_measured), *BRACKET)
-        limit = fast_predicted + (slow_predicted - fast_predicted) * way
-        if limit <= self._time(self._smallest):
-            return self._smallest
-        return allocate.within_budget([allocate.Limit(self._time, limit)])
+        choice = max(enough, key=self._time)
+        self._budget = Budget([Limit(self._time, self._time(choice) * self.speed(choice) / self._aim)])
+        return choice
+
+    @property
+    def _aim(self) -> float:
+        """The middle of the speed-ups that are near enough to the goal."""
+        return self.speedup * SETTINGS.speed_margin
+
+    def _smallest(self, factors: Array) -> Array:
+        smallest = allocate.cheapest([Limit(self._time.weighted(factors), self._time.whole)])
+        return np.where(np.isinf(factors), self._unchanged, smallest)
+
+    def _next_choice(self, tried: list[Array], factors: Array) -> Array | None:
+        """Return the choice to time next, or None if one of those `tried` is near enough to the goal."""
+        # Each point has a predicted time, and a measured one as a share of the original's.
+        points = sorted((self._time(choice), 1 / self.speed(choice)) for choice in tried)
+        fast = [point for point in points if point[1] <= 1 / self.speedup]
+        slow = [point for point in points if not fast or point[0] > fast[-1][0]]
+        if fast and (not slow or fast[-1][1] > 1 / self._aim / SETTINGS.speed_margin):
+            return None
+
+        if len(tried) == 1 and self._budget:
+            choice = self._budget.meet(factors)
+        else:
+            fast_predicted, fast_measured = fast[-1] if fast else (0, 0)
+            slow_predicted, slow_measured = slow[0]
+            way = (1 / self._aim - fast_measured) / (slow_measured - fast_measured)
+            if fast:
+                way = np.clip(way, *BRACKET)
+            limit = fast_predicted + (slow_predicted - fast_predicted) * way
+            choice = Budget([Limit(self._time, limit)]).meet(factors)
+        return self._smallest(factors) if choice is None else choice

@@ -3,8 +3,10 @@
 A plan has one size for each offer of each move, in order. Every weight that can be factorised has an offer, and so has
 every encoder, even where no option saves time. So a plan does not depend on the latency model, or on its rates.
 
-The short form, which versions up to 0.4.0 wrote, leaves some of those offers out. The rule for which is a part of that
-format, and is fixed here for good. It is not a model of time.
+A plan may lack the last entry, for the height of the picture, which then stays as it is.
+
+The short form, which versions up to 0.4.0 wrote, leaves some other offers out too. The rule for which is a part of
+that format, and is fixed here for good. It is not a model of time.
 """
 
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from ..graph.layers.sharing import Weight
 from ..graph.units.groups import Structure
 from ..passes.factor import Factor
 from ..passes.move import Move
+from ..passes.resolution import Resolution
 from ..passes.tokens import Tokens
 from ..recovery.factors import second_taps
 
@@ -30,6 +33,10 @@ def full_form(plan: Sequence[int], moves: Sequence[Move], structure: Structure, 
     """Return a plan with one size for each offer. One that fits neither form comes back as it is."""
     if len(plan) == sum(len(move.offers) for move in moves):
         return list(plan)
+    pictures = [move for move in moves if isinstance(move, Resolution) and move.offers]
+    if pictures:  # whose offer is the last
+        earlier = [move for move in moves if move not in pictures]
+        return [*full_form(plan, earlier, structure, alive), int(pictures[0].offers[0].sizes[-1])]
     given = list(plan)
     sizes = []
     for move in moves:

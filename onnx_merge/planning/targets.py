@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..errors import TargetError
-from ..options import AUTO, MOVES, Options
+from ..options import AUTO, Options
 from ..tracing import TracedModel
 from . import allocate
 from .moves import available_moves
@@ -61,8 +61,8 @@ def _obstacles(model: TracedModel, reduction: Reduction, options: Options, name:
 
 def _lifted(options: Options) -> Iterator[tuple[str, Options]]:
     """For each option that may limit a target, yield how to say that it is lifted, and the options then."""
-    if set(options.moves) != set(MOVES):
-        yield f"without --moves {','.join(options.moves)}", replace(options, moves=MOVES)
+    if options.limits_moves:
+        yield f"without --moves {','.join(options.moves)}", replace(options, moves=options.default_moves)
     if options.keep:
         yield "without --keep", replace(options, keep=())
     if options.layer and options.planned:

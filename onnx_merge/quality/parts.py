@@ -10,7 +10,7 @@ from math import prod
 
 from ..graph.core.net import Node
 from ..graph.core.protos import RANDOM_OPS
-from ..graph.layers.entry import table_size
+from ..graph.layers.entry import MOST_CATEGORIES, table_size
 from ..graph.layers.kernels import kernel_of
 from ..graph.layers.readers import embeddings
 from ..graph.ops import Trait, op_types
@@ -31,7 +31,6 @@ _POOLING = {"GlobalAveragePool", "GlobalMaxPool", "ReduceMean"}
 # Ops after which a layer's results may still be class scores.
 _KEEPING_SCORES = _MOVING | _POOLING | {"Relu"}
 
-MOST_CATEGORIES = 16  # an embedding table with no more rows holds segments or categories, and not a vocabulary
 NMS_SCORE_THRESHOLD = 4  # the position of that input of NonMaxSuppression
 
 

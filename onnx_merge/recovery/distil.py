@@ -52,7 +52,20 @@ def distil(
     if schedule.steps < SETTINGS.least_steps or not layers or teacher_bytes > LARGEST_TEACHER * SETTINGS.memory:
         return net
     fitting = replace(fitting, loss=_training_loss(fitting, structure, student))
-    return train(fitting, structure, net, layers, checks, schedule)
+    return train(fitting, structure, _teachers(fitting.loss, structure, student), net, layers, checks, schedule)
+
+
+def _teachers(loss: Loss, structure: Structure, student: Student) -> dict[Net, list[str]]:
+    """Return the nets that give the targets, each with the names of its values.
+
+    On a smaller picture, the inner values are those of the original on that picture. The outputs are always its own.
+    """
+    shrunk = student.shrunk - {part.name for part in loss.task.parts}
+    teachers = {structure.net: [name for name in loss.value_names if name not in shrunk]}
+    inner = [name for name in loss.value_names if name in shrunk]
+    if student.teacher and inner:
+        teachers[student.teacher] = inner
+    return teachers
 
 
 def _trained_layers(structure: Structure, student: Student) -> tuple[list[Layer], list[int]]:

@@ -124,6 +124,7 @@ def measure(
     column_writers = _column_writers(fitting, net, use_counts)
     fishers = {layer: Fisher(unlike_units=layer.output in column_writers) for layer in use_counts}
     samples = sum(batch.size for batch in batches)
+    elements = sum(batch.elements for batch in batches)
     rng = fitting.rng("rows")
     store = Store()
     for number, layer, g, values in gradients(fitting, net, use_counts, batches, "fisher"):
@@ -136,7 +137,7 @@ def measure(
             fishers[layer].importance.append(_importance(energy, real))
 
         # Rows are drawn in proportion to their energy, and scaled so that their sum of squares stays unbiased.
-        quota = _row_quota(layer) * batch_size / samples / min(use_counts[layer], MOST_SHARING_USES)
+        quota = _row_quota(layer) * batches[number].elements / elements / min(use_counts[layer], MOST_SHARING_USES)
         chosen, chance = draw(energy, max(LEAST_BATCH_ROWS, quota), rng)
         if len(chosen):
             scale = ((chance * samples) ** -0.5).astype(np.float32)

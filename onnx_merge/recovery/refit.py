@@ -46,7 +46,7 @@ class _Refitter:
         self._student = student
         self._ridge = ridge
         self._rng = stats.fitting.rng("refit")
-        self._around = Surroundings(stats.structure)
+        self._around = Surroundings(stats.structure, student.shrunk)
         deleted = live != student.alive
         # The layers that have lost some of their inputs.
         self._cut = {layer for group in stats.structure.groups if deleted[group.units].any() for layer in group.columns}
@@ -192,10 +192,11 @@ def _original_rows(
     """Return rows of the original's input and output, with only the units that stay."""
     inputs = []
     targets = []
-    for values in teacher.fetch([layer.input, layer.output], sampler.count):
+    source = layer.input_name(teacher.net)
+    for values in teacher.fetch([source, layer.output], sampler.count):
         chosen = sampler.choose(values)
         y = values[layer.output]
-        inputs.append(input_rows(layer, values[layer.input], y.shape, chosen).compress(columns, 2))
+        inputs.append(input_rows(layer, values[source], y.shape, chosen).compress(columns, 2))
         targets.append(windows.rows(y, layer.kernel.out_axis, chosen).compress(rows, 1))
     return [joined(inputs), joined(targets)]
 
@@ -212,11 +213,12 @@ def _drifted_rows(
     inputs = []
     targets = []
     skips = []
+    source = layer.input_name(drifted.net)
     originals = teacher.fetch([layer.output, *skip_names], sampler.count)
-    for old, new in zip(originals, drifted.fetch([layer.input, *skip_names], sampler.count)):
+    for old, new in zip(originals, drifted.fetch([source, *skip_names], sampler.count)):
         chosen = sampler.choose(old)
         y = old[layer.output]
-        inputs.append(input_rows(layer, new[layer.input], y.shape, chosen))
+        inputs.append(input_rows(layer, new[source], y.shape, chosen))
         target = windows.rows(y, axis, chosen)
         if skip:
             shape = [-1 if index == axis else size for index, size in enumerate(y.shape)]

@@ -3,7 +3,7 @@
 A shard is the part of one step's batch that a thread takes through one backward pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import ceil
@@ -15,6 +15,7 @@ from ..data.variations import vary
 from ..graph.core.net import Net
 from ..methods.adam import Mapper
 from ..runtime.masks import real_tokens, trimmed
+from ..runtime.runner import Runner
 from ..runtime.samples import Samples
 from ..settings import SETTINGS
 from .loss import Fitting
@@ -33,23 +34,30 @@ class Schedule:
     reuse: int  # how often each shard is trained on, since a small student takes less time than its targets do
 
 
-def endless_shards(fitting: Fitting, teacher: Net, student: Net, schedule: Schedule, apply: Mapper) -> Iterator[Feed]:
+def endless_shards(
+    fitting: Fitting, teachers: Mapping[Net, Sequence[str]], student: Net, schedule: Schedule, apply: Mapper
+) -> Iterator[Feed]:
     """Yield shards without end, each with the student's inputs and what `Loss.seed` reads.
+
+    `teachers` holds the nets that give the targets, each with the names of the values that it gives.
 
     They are made in lots that fit in memory, through `apply`. The first lot is one step's, and shows a shard's size.
     """
     runner = fitting.runner
-    names = fitting.loss.value_names
-    session = replace(runner.engine, skip_prepacking=True).part(teacher, teacher.upstream(names), runner.example, names)
+    engine = replace(runner.engine, skip_prepacking=True)
+    sessions = [engine.part(net, net.upstream(names), runner.example, names) for net, names in teachers.items()]
 
     def make_shard(pair: tuple[Samples, Samples], rng: np.random.Generator) -> Feed:
         samples, partners = pair
         varied = vary(samples.stacked(), partners.stacked(), rng)
         feed = trimmed({name: _unstacked(x) for name, x in varied.items()}, runner.dynamic)
-        return feed | fitting.loss.targets(feed | session.run(feed), student)
+        values = dict(feed)
+        for session in sessions:
+            values |= session.run(feed)
+        return feed | fitting.loss.targets(values, student)
 
     rng = fitting.rng("distil")
-    pairs = _batches_with_partners(fitting.samples, schedule.size, rng)
+    pairs = _batches_with_partners(fitting.samples, schedule.size, runner, rng)
     memory = int(SETTINGS.memory * (REUSED_MEMORY_SHARE if schedule.reuse > 1 else FRESH_MEMORY_SHARE))
     still_needed = ceil(schedule.steps * schedule.shards / schedule.reuse)
     count = schedule.shards
@@ -70,18 +78,23 @@ def _unstacked(x: Array) -> Array:
     return x[0, ...] if len(x) == 1 else x[:, 0]
 
 
-def _batches_with_partners(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[tuple[Samples, Samples]]:
-    """Yield batches of `size` samples of one shape, each with as many random ones to be mixed in, epoch after epoch."""
+def _batches_with_partners(
+    samples: Samples, size: int, runner: Runner, rng: np.random.Generator
+) -> Iterator[tuple[Samples, Samples]]:
+    """Yield batches of one shape, each with as many random samples to be mixed in, epoch after epoch.
+
+    A batch has `size` samples, or fewer if they are large.
+    """
     groups = samples.grouped_by_shape()
     lengths = [_token_counts(group) if size > 1 else None for group in groups]
     while True:
         batches = []
         for group, group_lengths in zip(groups, lengths):
-            for rows in _shuffled_batches(len(group), size, group_lengths, rng):
+            for rows in _shuffled_batches(len(group), runner.fewer_if_large(size, group), group_lengths, rng):
                 batches.append((group, rows))
         for index in rng.permutation(len(batches)):
             group, rows = batches[index]
-            yield group[rows], group[rng.integers(len(group), size=size)]
+            yield group[rows], group[rng.integers(len(group), size=len(rows))]
 
 
 def _token_counts(samples: Samples) -> Array | None:

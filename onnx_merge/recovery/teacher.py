@@ -41,6 +41,10 @@ class TeacherStats:
         else:
             self.batches = fitting.runner.batches(fitting.samples, trim=True)
 
+    def of(self, net: Net) -> TeacherStats:
+        """Return new statistics, for an edited original that has all its layers and units still."""
+        return TeacherStats(self.structure, net, self.fitting, self._validation)
+
     def layerwise(self, unseen: bool = False) -> LayerwiseRunner:
         """Return a new runner that takes the samples through the original, layer by layer.
 

@@ -1,6 +1,6 @@
 """The training loop of distillation: Adam in rounds, with a check of the held-out loss after each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -31,12 +31,13 @@ RATE_CUT = 3  # and training goes on from the best state with the rate divided b
 def train(
     fitting: Fitting,
     structure: Structure,
+    teachers: Mapping[Net, Sequence[str]],
     student: Net,
     layers: Sequence[Layer],
     checks: Sequence[Reference],
     schedule: Schedule,
 ) -> Net:
-    """Train some `layers` of the `student`, and return the state of least held-out loss.
+    """Train some `layers` of the `student` to give the `teachers`' values, and return the state of least held-out loss.
 
     A state must gain on each of the `checks`. If none does, the result is the `student` as it came.
     """
@@ -55,7 +56,7 @@ def train(
     with ThreadPoolExecutor(workers) as pool:
         apply: Mapper = pool.map if workers > 1 else map
         trainer = _Trainer(fitting, weights, schedule, checks, start_losses, workers, apply)
-        return trainer.run(student, endless_shards(fitting, structure.net, student, schedule, apply))
+        return trainer.run(student, endless_shards(fitting, teachers, student, schedule, apply))
 
 
 def _held_out_losses(loss: Loss, checks: Sequence[Reference], net: Net) -> Array:

@@ -218,7 +218,7 @@ def add_layer_errors(report: Report, structure: Structure, runner: Runner, sampl
 
     It is taken after a residual Add, since a refitted layer also makes up for the drift of the other branch.
     """
-    surroundings = Surroundings(structure)
+    surroundings = Surroundings(structure, result.shrunk)
     last_readers = {}  # by the group's name
     for row, group in zip(report.groups, structure.groups):
         if 0 < row.width_after < row.width - row.dead:
@@ -229,7 +229,7 @@ def add_layer_errors(report: Report, structure: Structure, runner: Runner, sampl
     layers = sorted(set(last_readers.values()), key=lambda layer: layer.key)
     names = [name for layer in layers for name in (layer.output, surroundings.sum_of(layer))]
     batches = runner.batches(samples, min(LAYER_ERROR_SAMPLES, runner.backward_size))[:1]
-    (old,) = LayerwiseRunner(runner.engine, structure.net, batches, [], optimise=False).fetch(names)
+    (old,) = LayerwiseRunner(runner.engine, result.teacher or structure.net, batches, [], optimise=False).fetch(names)
     (new,) = LayerwiseRunner(runner.engine, result.net, batches, [], optimise=False).fetch(names)
 
     errors = {}

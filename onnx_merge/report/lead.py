@@ -3,6 +3,7 @@
 import math
 
 from ..errors import printable
+from ..passes import resolution
 from ..quality.classes import Shortfall
 from ..quality.figures import LOW_COSINE, Figures, Worst
 from ..quality.score import Drop
@@ -23,6 +24,12 @@ def lead(report: Record) -> list[str]:
     lines = []
     if headline:
         lines.append(" ".join(headline))
+    for action in report.moves:
+        if action.move == resolution.MOVE:
+            lines.append(
+                f"The model now shrinks each picture {action.detail}, and so sees less detail. "
+                "Its inputs and outputs keep their shapes."
+            )
     figures = _figures(report)
     if figures:
         lines.append(capitalised("; ".join(figures)) + ".")

@@ -11,6 +11,7 @@ from typing import Any
 from ..graph.units.student import Action
 from ..quality.classes import Shortfall
 from ..quality.figures import Figures
+from ..quality.lengths import TextLengths
 from ..quality.score import Drop
 
 SCHEMA_VERSION = 1
@@ -120,6 +121,7 @@ class Record:
     curve: list[Point] = field(default_factory=list)
     score: Drop | None = None
     figures: Figures | None = None
+    text_lengths: TextLengths | None = None
     trials: list[Trial] = field(default_factory=list)
     rebuild: list[str] = field(default_factory=list)  # options that write the same bytes in the place of --speedup
     other: Other | None = None

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from ..errors import printable
+from ..quality.lengths import TextLengths
 from .lead import measured_on
 from .model import Inputs, Record
 from .phrases import share_of_spread
@@ -70,6 +71,8 @@ def findings(report: Record) -> list[str]:
         lines.append(f"Task: {report.task}{hint}.")
     if report.error is not None and report.inputs:
         lines += _error_lines(report, report.error, report.inputs)
+    if report.text_lengths:
+        lines.append(_lengths_line(report.text_lengths))
     if report.objection:
         start = "The default gate would refuse it" if report.other else "Without your limit this would be refused"
         lines.append(f"{start}: {report.objection}.")
@@ -98,6 +101,15 @@ def _error_lines(report: Record, error: float, inputs: Inputs) -> list[str]:
     if not inputs.real_held_out and not report.lossless:
         lines.append("The loss on real inputs is unknown. Pass a few hundred with --data, or score the result.")
     return lines
+
+
+def _lengths_line(lengths: TextLengths) -> str:
+    """Say how long the judged texts were, and how far the outputs moved on longer ones."""
+    line = f"Those texts have {lengths.shortest:,} to {lengths.longest:,} tokens."
+    if not lengths.longer:
+        return line
+    errors = ", ".join(f"{share_of_spread(each.error)} at {each.tokens:,} tokens" for each in lengths.longer)
+    return f"{line} On longer ones, joined from them, the outputs moved by {errors}."
 
 
 def _input_lines(inputs: Inputs) -> list[str]:

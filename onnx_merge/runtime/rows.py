@@ -44,19 +44,19 @@ class Sampler:
         self._layer = layer
         self._rng = rng
         self._importance = importance
-        self._batch_sizes = [batch.size for batch in batches]
         self._chosen_weights: list[Array] = []  # for each batch so far
 
         rows_in_memory = SETTINGS.memory // (4 * columns)  # as float32
         wanted = min(wanted, max(rows_in_memory, MIN_ROW_LIMIT))
-        cumulative_samples = np.cumsum(self._batch_sizes)
+        cumulative_samples = np.cumsum([batch.size for batch in batches])
         if len(importance):
             batches_needed = len(importance)
         else:
             samples = _samples_needed(structure.seen.shape[layer.output], layer.kernel.out_axis, wanted)
             batches_needed = int(np.searchsorted(cumulative_samples, samples)) + 1
         self.count = min(len(batches), batches_needed)
-        self._rows_per_sample = wanted / cumulative_samples[self.count - 1]
+        elements = np.array([batch.elements for batch in batches[: self.count]])
+        self._quotas = wanted * elements / elements.sum()  # so a long text gives more rows than a short one
 
     def choose(self, values: Mapping[str, Any]) -> Array | None:
         """Return the indices of the rows to take from the next batch, or None for all.
@@ -67,7 +67,7 @@ class Sampler:
         weights = token_weights(self._layer, values[self._layer.output], values)
         if self._importance:
             weights *= self._importance[batch]
-        chosen, probabilities = draw(weights, self._rows_per_sample * self._batch_sizes[batch], self._rng)
+        chosen, probabilities = draw(weights, self._quotas[batch], self._rng)
         self._chosen_weights.append(weights[chosen] / probabilities)
         return None if len(chosen) == len(weights) else chosen
 

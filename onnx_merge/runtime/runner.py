@@ -42,11 +42,18 @@ class Runner:
         With `trim`, samples of similar length go together, and padding that they all have is not computed.
         """
         size = self._forward_size(most) if self.can_batch and samples.stackable else 1
+        size_of = partial(self.fewer_if_large, size)
         if not trim or real_tokens(self.example) is None:
-            return samples.batches(size)
+            return samples.batches(size_of)
         if size > 1:
             samples = _sorted_by_length(samples, window=SORTING_WINDOW * size)
-        return samples.batches(size, partial(trimmed, dynamic=self.dynamic))
+        return samples.batches(size_of, partial(trimmed, dynamic=self.dynamic))
+
+    def fewer_if_large(self, size: int, samples: Samples) -> int:
+        """Return how many of some samples of one shape make a batch, where `size` like the `example` do."""
+        block, _ = samples.items[0]
+        usual = sum(x.size for x in self.example.values())
+        return max(1, size * usual // block.elements) if block.elements > usual else size
 
     def _forward_size(self, most: int) -> int:
         """Return a quarter of the samples that fit in memory, but at least four as far as those fit."""

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import prod
 
 import numpy as np
 
@@ -25,6 +26,11 @@ class Block:
     read: Callable[[Array], Feed]
     origin: str = ""  # the file or feed, where the source has several
 
+    @property
+    def elements(self) -> int:
+        """The size of all the inputs of one sample."""
+        return sum(map(prod, self.shapes.values()))
+
 
 SampleKey = tuple[Block, int]  # identifies a sample: its block, and its row in that
 
@@ -36,6 +42,11 @@ class Batch:
     size: int
     read: Callable[[], Feed]
     items: Sequence[SampleKey] = ()  # which samples it holds
+
+    @property
+    def elements(self) -> int:
+        """The size of its inputs, padding included, which its rows in any layer follow. At least 1."""
+        return max(sum(block.elements for block, _ in self.items), self.size)
 
     @classmethod
     def of(cls, feed: Feed) -> Batch:
@@ -106,14 +117,16 @@ class Samples:
             return {name: x[0, ...] for name, x in self.stacked().items()}
         return {name: x[:, 0] for name, x in self.stacked().items()}
 
-    def batches(self, size: int, prepare: Callable[[Feed], Feed] = dict) -> list[Batch]:
-        """Split the samples into batches of up to `size`, each of one shape. `prepare` edits each feed as it is read.
+    def batches(self, size_of: Callable[[Samples], int], prepare: Callable[[Feed], Feed] = dict) -> list[Batch]:
+        """Split the samples into batches, each of one shape. `prepare` edits each feed as it is read.
 
-        Shapes take turns, so that the first few batches are a fair sample.
+        `size_of` gives the size of a batch for samples of one shape. Shapes take turns, so that the first few batches
+        are a fair sample.
         """
         batches = []
         turns = []  # for each batch, the share of its shape's samples that lies before its middle
         for group in self.grouped_by_shape():
+            size = size_of(group)
             for start in range(0, len(group), size):
                 part = group[start : start + size]
                 batches.append(Batch(len(part), partial(_prepared_feed, part, prepare), part.items))
@@ -124,7 +137,8 @@ class Samples:
     def digest(self) -> str:
         """A SHA-256 hash of the samples' values, in hexadecimal."""
         digest = hashlib.sha256()
-        for batch in self.batches(DIGEST_BATCH_SIZE if self.stackable else 1):
+        size = DIGEST_BATCH_SIZE if self.stackable else 1
+        for batch in self.batches(lambda _: size):
             for x in batch.read().values():
                 if x.dtype.hasobject:
                     digest.update(str(x.tolist()).encode())

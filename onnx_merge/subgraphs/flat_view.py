@@ -54,7 +54,7 @@ class FlatView(ModelView):
 
         self.spared_layers = structure.spared_layers
         self.spared_groups = structure.spared_groups
-        self.spared_moves = {"blocks", "tokens", "equalise"}  # each could cross the border of a scope
+        self.spared_moves = {"blocks", "tokens", "resolution", "equalise"}  # each could cross the border of a scope
 
         self.sometimes_empty = structure.sometimes_empty
         empty_outputs = {self._flat.model_names[name] for name in self.sometimes_empty}

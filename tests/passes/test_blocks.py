@@ -6,6 +6,7 @@ from helpers import build, normal, relative_error, run
 from moves import done, planned
 
 from onnx_merge import inspect
+from onnx_merge.settings import SETTINGS
 
 X = normal(300, 6)
 ENDS = {
@@ -36,7 +37,8 @@ def test_a_block_that_adds_a_constant_goes(end):
 
 
 @pytest.mark.parametrize("end", ["plain", "dropout", "reshape", "projection"])
-def test_a_block_goes_while_its_stream_narrows(end):
+def test_a_block_goes_while_its_stream_narrows(end, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "rival_loss", 0)  # a block of one unit loses as little, so either plan may win
     result = planned(model := residual(end), X, macs=0.2 if end == "projection" else 0.08, moves="narrow,blocks")
     groups = {group.name: group for group in result.report.groups}
     assert done(result) == [("blocks", "w2")]

@@ -32,7 +32,7 @@ class Rectify(Move):
             offer.loss = np.array([stats.loss(net), 0])
         return []
 
-    def rewrite(self, student, sizes):
+    def rewrite(self, student, sizes, teacher):
         for node, size in zip(self._nodes, sizes):
             if size == 0:
                 student.net.set_node(node.key, helper.make_node("Relu", node.inputs, node.outputs))

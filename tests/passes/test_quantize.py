@@ -56,7 +56,7 @@ def test_a_network_runs_in_int8_throughout_and_keeps_its_interface(form):
     assert (list(written.graph.input), written.graph.output) == (model.graph.input[:1], model.graph.output)
     assert (written.producer_name, written.doc_string) == ("someone", "a model")
     assert written.metadata_props == model.metadata_props
-    assert 0.4 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2.5
+    assert 0.4 < job.stats.loss(job.apply(np.inf)[0]) / job.predict(np.inf) < 2.5
     weights = [onnx.numpy_helper.to_array(t) for t in written.graph.initializer if t.data_type == t.INT8]
     assert max(np.abs(w).max() for w in weights) == 64  # 2 × 255 × 64 fits in 16 bits
 
@@ -65,7 +65,7 @@ def test_a_judged_value_is_the_one_that_the_written_model_computes():
     body = f"h = Conv{PADS}(x, w1) r = Relu(h) logits = Conv(r, w2) y = Sigmoid(logits)"
     job = Run(build("(float[N,4,8,8] x) => (float[N,4,8,8] y)", body, w1=(32, 4, 3, 3), w2=(4, 32, 1, 1)), IMAGES)
     assert [part.name for part in job.evaluator.on_model.task.parts] == ["logits"]
-    net = job.quantiser.apply(np.inf)[0]
+    net = job.apply(np.inf)[0]
     feed = {"x": IMAGES[:4]}
     (values,) = LayerwiseRunner(Engine(), net, [Batch.of(feed)], ["logits"]).fetch(["logits"])
     np.testing.assert_allclose(1 / (1 + np.exp(-values["logits"])), run(job.written()[0], feed)[0], atol=1e-6)
@@ -78,12 +78,12 @@ def test_the_layers_that_suffer_stay_float():
     model = build("(float[N,4,8,8] x) => (float[N,8,8,8] y)", body, **shapes)
     change(change(model, "w2", 0, lambda w: 300 * w[0]), "w3", np.s_[:, 0], lambda w: w[:, 0] / 300)
     job = Run(model, IMAGES)
-    assert job.stats.loss(job.quantiser.apply(np.inf)[0]) > 0.05
+    assert job.stats.loss(job.apply(np.inf)[0]) > 0.05
     assert job.written(0.01)[1] == ["w2", "w3"]
-    assert job.stats.loss(job.quantiser.apply(0.01)[0]) < 0.01
-    assert all(job.quantiser.predict(loss) <= loss for loss in (0, 1e-4, 1e-3, 1e-2))
-    assert job.quantiser.apply(0)[0] is job.net
-    assert job.quantiser.predict(np.inf, price=1e-9) < 0.01
+    assert job.stats.loss(job.apply(0.01)[0]) < 0.01
+    assert all(job.predict(loss) <= loss for loss in (0, 1e-4, 1e-3, 1e-2))
+    assert job.apply(0)[0] is job.net
+    assert job.predict(np.inf, price=1e-9) < 0.01
 
 
 def test_a_kept_layer_is_not_rounded_by_onnxruntime_either():
@@ -103,7 +103,7 @@ def test_text_with_a_table_a_shared_weight_and_external_data(tmp_path):
     written, _ = job.written()
     matrices = [t.data_type for t in written.graph.initializer if len(t.dims) == 2 and min(t.dims) > 1]
     assert matrices == [onnx.TensorProto.INT8] * 2
-    assert 0.5 < job.stats.loss(job.quantiser.apply(np.inf)[0]) / job.quantiser.predict(np.inf) < 2
+    assert 0.5 < job.stats.loss(job.apply(np.inf)[0]) / job.predict(np.inf) < 2
 
 
 def test_a_factorised_student():
@@ -187,17 +187,17 @@ def test_it_is_repeatable_and_leaves_no_trace(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     root = logging.getLogger()
     monkeypatch.setattr(root, "handlers", [])
-    first, second = (export(Run(residual(), IMAGES).quantiser.apply(1e-3)[0]).whole() for _ in range(2))
+    first, second = (export(Run(residual(), IMAGES).apply(1e-3)[0]).whole() for _ in range(2))
     assert first == second
     assert (root.handlers, root.filters, list(tmp_path.iterdir()), *capfd.readouterr()) == ([], [], [], "", "")
 
 
 def test_calls_in_threads_never_touch_the_root_logger(monkeypatch):
-    quantiser = Run(residual(), IMAGES).quantiser
+    job = Run(residual(), IMAGES)
     with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
         for method in ("addHandler", "addFilter", "setLevel", "handle"):
             patch.setattr(logging.getLogger(), method, None)
-        first, second = pool.map(lambda loss: export(quantiser.apply(loss)[0]).whole(), [np.inf, np.inf])
+        first, second = pool.map(lambda loss: export(job.apply(loss)[0]).whole(), [np.inf, np.inf])
     assert first == second
 
 

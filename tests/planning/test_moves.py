@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import build, change, normal, relative_error, run
+from helpers import build, change, normal, relative_error, run, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from moves import brief, done, low_rank, ops, planned
@@ -132,3 +132,13 @@ def test_results_can_be_quantised(move, tmp_path):
     for name, op in (("dynamic.onnx", "MatMulInteger"), ("static.onnx", "QuantizeLinear")):
         assert op in ops(onnx.load(tmp_path / name))
         assert relative_error(path, tmp_path / name, {"x": x}) < 0.4
+
+
+def test_without_data_tokens_are_merged_and_no_weight_changes():
+    model = encoder(depth=4)
+    result = planned(model, None, training=1e10, slack=0.05, macs=0.75, samples=32)
+    assert {move for move, _ in done(result)} == {"tokens"}
+    before = weights(model)
+    after = weights(result.model)
+    assert all(np.array_equal(before[name], after[name]) for name in before.keys() & after.keys())
+    assert all(group.width_after == group.width for group in result.report.groups)

@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 from helpers import SAMPLES
+from moves import ops
+from quantising import always_faster
 
 from onnx_merge import TargetError, UsageError, compress
 from onnx_merge.costs.timer import Timer
 from onnx_merge.graph.core.export import export
 from onnx_merge.io.load import load
+from onnx_merge.passes.quantize import quantiser
+from onnx_merge.passes.quantize.move import Int8
 from onnx_merge.runtime.engine import Engine
 
 SIGMOID, CNN = SAMPLES / "digits_sigmoid.onnx", SAMPLES / "digits_cnn.onnx"
@@ -81,3 +85,17 @@ def test_the_input_shape_is_the_one_timed(monkeypatch, digits):
     monkeypatch.setattr(timed, lambda a, b, feed, care: shapes.append(feed["pixels"].shape) or ((1, 1), (1, 1, 1)))
     compress(SIGMOID, data=digits, input_shape=[16, 64])
     assert shapes == [(16, 64)]
+
+
+def test_int8_is_fitted_once_for_the_original_and_once_for_the_result(clock, digits, monkeypatch):
+    fitted, timed = [], []
+    measure, sketch = quantiser.measure, Int8.sketch
+    monkeypatch.setattr(quantiser, "measure", lambda *arguments: fitted.append(1) or measure(*arguments))
+    monkeypatch.setattr(Int8, "sketch", lambda *arguments: timed.append(sketch(*arguments)) or timed[-1])
+    monkeypatch.setattr(Timer, "speedup", lambda self, net: 4e5 / export(net).weight_bytes)
+    monkeypatch.setattr(Timer, "latencies", lambda self, session: ((1, 0.01), (0.01,) * 3))
+    with always_faster():
+        result = compress(SIGMOID, speedup=20, quantize=True, data=digits, effort="quick", max_error=np.inf)
+    assert len(timed) > len(fitted) == 2
+    assert all("MatMulInteger" in [node.op for node in each.final.nodes.values()] for each in timed)
+    assert ops(result.model).count("MatMulInteger") >= 2

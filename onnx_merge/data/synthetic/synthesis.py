@@ -44,6 +44,7 @@ class Synthesiser:
     ) -> None:
         self.structure = structure
         self.runner = runner
+        self.inputs = inputs
         self.scores = scores
         self.seed = seed
         self._store = Store()

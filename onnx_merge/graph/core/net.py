@@ -1,7 +1,7 @@
 """The top-level graph of a model, cheap to copy and to edit. Weights are read only when asked for."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -190,6 +190,13 @@ class Net:
 
     def _store(self, name: str, value: Array | Lazy) -> None:
         self.stored[name] = value if isinstance(value, Lazy) else self.store.keep(value)
+
+    def drop_declared_shapes(self, names: Collection[str]) -> None:
+        """Forget what the model declares of some inner values, whose shapes an edit has changed."""
+        self.shell = copy.deepcopy(self.shell)  # other copies of the net share it
+        infos = [value for value in self.shell.graph.value_info if value.name not in names]
+        self.shell.graph.ClearField("value_info")
+        self.shell.graph.value_info.extend(infos)
 
     # Editing a node
 

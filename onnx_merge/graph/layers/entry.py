@@ -16,6 +16,7 @@ from .batch_norm import stored_statistics
 from .kernels import kernel_of
 from .layer import Layer
 
+MOST_CATEGORIES = 16  # an embedding table with no more rows holds segments or categories, and not a vocabulary
 # These leave each element in its place in the order. A Clip changes only those that are out of its range.
 _RESHAPING = op_types(Trait.COPIES | Trait.REGROUPS) | {"Clip"}
 _MOVING = _RESHAPING | op_types(Trait.TRANSPOSES | Trait.PICKS)  # their outputs hold elements of their first input

@@ -50,6 +50,10 @@ class Layer:
         """Return the name that the layer's weight has in this net."""
         return net.nodes[self.key].inputs[self.kernel.weight]
 
+    def input_name(self, net: Net) -> str:
+        """Return the value that the layer reads in this net. That is `input`, unless a Resize has come between."""
+        return net.nodes[self.key].inputs[self.kernel.data]
+
     def read(self, net: Net) -> tuple[Array, Array]:
         """Return the table `[out, in, taps]` and the bias `[out]`, tail folded in. Neither may be written to."""
         stored = net.array(self.weight_name(net))

@@ -77,6 +77,7 @@ def split_embedding(net: Net, table: Table, first: Array, second: Array) -> list
 def _insert(net: Net, layer: Layer, weight: str, rank: int, inputs: int, second_taps: int) -> tuple[Layer, Layer]:
     """Put a layer from `inputs` to `rank` units, which reads `weight`, before another. Returns both, in order."""
     name = f"{layer.name}_first"
+    source = layer.input_name(net)
     size = layer.kernel.window.size
     if size:
         op = "Conv"
@@ -86,14 +87,14 @@ def _insert(net: Net, layer: Layer, weight: str, rank: int, inputs: int, second_
         first_attrs = _geometry(node, size, ~second_axes)
         if "auto_pad" in node.attrs:
             first_attrs["auto_pad"] = node.attrs["auto_pad"]
-        middle = net.add_node(op, [layer.input, weight], name, **first_attrs)
+        middle = net.add_node(op, [source, weight], name, **first_attrs)
         for attribute, value in _geometry(node, size, second_axes).items():
             net.set_attribute(layer.key, attribute, value)
         first_kernel = _with_window_of(layer.kernel, net.nodes[net.producer[middle]])
         second_kernel = _with_window_of(layer.kernel, net.nodes[layer.key])
     else:
         op = "MatMul"
-        middle = net.add_node(op, [layer.input, weight], name)
+        middle = net.add_node(op, [source, weight], name)
         first_kernel = _matmul_kernel(layer.kernel.in_axis)
         second_kernel = layer.kernel
     net.rewire(layer.key, 0, middle)
@@ -102,7 +103,7 @@ def _insert(net: Net, layer: Layer, weight: str, rank: int, inputs: int, second_
         name=name,
         op=op,
         kernel=first_kernel,
-        input=layer.input,
+        input=source,
         output=middle,
         tail=(),
         inputs=inputs,

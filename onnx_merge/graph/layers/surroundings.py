@@ -22,7 +22,9 @@ class _ResidualAdd:
 class Surroundings:
     """Answers questions about the nodes after each layer of a structure."""
 
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Structure, shrunk: Collection[str] = ()) -> None:
+        """Where values are `shrunk` to a smaller picture, an Add is residual only if all of its own are, or none."""
+        self._shrunk = shrunk
         self._net = structure.net
         self._seen = structure.seen
         self._layers = structure.layers
@@ -107,4 +109,7 @@ class Surroundings:
         same_shape = shape[skip] == shape[name] and self._seen.dynamic[skip] == self._seen.dynamic[name]
         if not same_shape or self._net.constant(skip) or self._latest_layer.get(skip, _NO_LAYER) >= layer.key:
             return None
-        return _ResidualAdd(skip, readers[0].outputs[0])
+        total = readers[0].outputs[0]
+        if len({each in self._shrunk for each in (layer.output, skip, total)}) > 1:
+            return None
+        return _ResidualAdd(skip, total)

@@ -14,13 +14,16 @@ from dataclasses import dataclass
 from enum import Flag, auto
 
 from ..core.net import Node
+from ..shapes.observed import Observed
 from ..units.tracer import Tracer
+from .pictures import Pair, Passage
 from .sizing import Dims, ProvedShapes
 from .tape import GradientRule, Shape
 
 UnitRule = Callable[[Tracer, Node], object]
 MacRule = Callable[[Node, list[Shape], list[Shape]], int]
 SizeRule = Callable[[ProvedShapes, Node], Dims]
+PictureRule = Callable[[Observed, Node, Pair], Passage | None]
 
 
 class Trait(Flag):
@@ -107,6 +110,13 @@ class Op:
     """`size(proved, node)` gives the shape of the first output as it is at every input size; see `sizing.py`.
 
     It adds to ONNX's own shape inference, and is needed only where that loses track of an axis.
+    """
+
+    picture: PictureRule | None = None
+    """`picture(seen, node, axes)` says what the op does to a picture whose height and width lie along these `axes`.
+
+    It returns None if the node needs the picture at its usual size; see `pictures.py`. An elementwise op needs no
+    rule. Any other op without one is given its input enlarged again, where the model runs on a smaller picture.
     """
 
     outputs: tuple[int, ...] | None = (0,)

@@ -112,7 +112,7 @@ def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> It
     """
     parts: dict[str, list[onnx.NodeProto]] = {}
     for node in nodes:
-        parts.setdefault(_original_output(node.output[0]), []).append(node)
+        parts.setdefault(original_output(node.output[0]), []).append(node)
     read_from_outside = _read_from_outside(nodes)
     restored = {}
     for output, original in fused.items():
@@ -122,7 +122,7 @@ def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> It
 
     computed: set[str] = set()
     for node in nodes:
-        output = _original_output(node.output[0])
+        output = original_output(node.output[0])
         if output not in restored:
             yield node
         elif node.output[0] != output:
@@ -136,7 +136,7 @@ def join(nodes: list[onnx.NodeProto], fused: Mapping[str, onnx.NodeProto]) -> It
         computed.update(node.output)
 
 
-def _original_output(name: str) -> str:
+def original_output(name: str) -> str:
     """Return the output of the node whose parts compute a value. For any other value, that is the value itself."""
     return name.split(PART_MARK)[0]
 
@@ -146,8 +146,8 @@ def _read_from_outside(nodes: list[onnx.NodeProto]) -> set[str]:
     outputs = set()
     for node in nodes:
         for name in node.input:
-            if PART_MARK in name and _original_output(name) != _original_output(node.output[0]):
-                outputs.add(_original_output(name))
+            if PART_MARK in name and original_output(name) != original_output(node.output[0]):
+                outputs.add(original_output(name))
     return outputs
 
 

@@ -1,6 +1,5 @@
 """Repairs a graph whose values hold fewer tokens than before: the shapes that it states, and those that it reads."""
 
-import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ..core.builder import Builder
@@ -105,7 +104,7 @@ def finish(
 
     read = {name for node in net.upstream(net.outputs) for name in node.reads}
     net.stored = {name: value for name, value in net.stored.items() if name in read or name not in builder.constants}
-    _drop_declared_shapes(net, axes)
+    net.drop_declared_shapes(axes)
 
 
 def _shapes_of_token_axes(net: Net, seen: Observed, axes: Mapping[str, Collection[int]]) -> list[Node]:
@@ -135,10 +134,3 @@ def _axes_read(seen: Observed, user: Node, shape: str, reported: Sequence[int]) 
     may_pick_from_it = seen.shape.keys() >= set(user.reads) and shape not in user.reads[1:]
     found = picked(seen, user) if may_pick_from_it else None
     return reported[found.start : found.end] if found else reported
-
-
-def _drop_declared_shapes(net: Net, names: Collection[str]) -> None:
-    net.shell = copy.deepcopy(net.shell)  # other copies of the net share it
-    infos = [value for value in net.shell.graph.value_info if value.name not in names]
-    net.shell.graph.ClearField("value_info")
-    net.shell.graph.value_info.extend(infos)

@@ -10,6 +10,7 @@ from .groups import Group, Structure
 COPIED = "narrowing it would copy a shared weight, and make the model larger"
 GROWS = "deleting its dead units would make the model larger"
 NAME_BYTES = 256  # for the names and shape arithmetic that one edit adds
+RESIZE_SCALES = 4  # the floats that a Resize of a picture may be given
 BIAS_BYTES = 8  # for one element of a new bias, in the widest float type
 
 
@@ -42,7 +43,8 @@ def excess(structure: Structure, net: Net) -> str | None:
     before = export(structure.net)
     after = export(net)
     bias_elements = sum(layer.units for layer in new_biases(structure))
-    if after.params > before.params + bias_elements:
+    resizes = sum(node.op == "Resize" for node in net.nodes.values())
+    if after.params > before.params + bias_elements + RESIZE_SCALES * resizes:
         return f"from {before.params:,} to {after.params:,} parameters"
 
     added_nodes = len(net.nodes) - len(structure.net.nodes)

@@ -32,6 +32,9 @@ class Student:
     removed: set[int] = field(default_factory=set)  # keys of the nodes whose units went with a block
     sources: set[str] = field(default_factory=set)  # values that a move has made inexact, ahead of the refit
     ranks: dict[Weight, int] = field(default_factory=dict)  # the weights that the refit is to fit as two factors
+    shrunk: set[str] = field(default_factory=set)  # values that are computed on a smaller picture
+    teacher: Net | None = None  # the original on that picture, whose inner values have the shapes of the student's
+    keeps_weights: bool = False  # whether its moves have left all weights as they were
     time_price: float = 0.0  # the loss that its moves paid for the last nanosecond that they saved
     int8: Net | None = None  # `net` with its layers written in 8 bits
 

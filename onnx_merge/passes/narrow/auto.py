@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ...arrays import Array
 from ...costs.offers import Offer
-from ...graph.units.groups import Structure
+from ...graph.units.groups import Group, Structure
 from ...graph.units.student import Student
 from ...graph.units.surgery import narrow
+from ...methods.obs import Ranking
 from ...recovery.teacher import TeacherStats
 from ..move import Move
 from ..scaling import Change
@@ -23,20 +24,28 @@ class Auto(Move):
         self._structure = structure
         self._alive = alive
         self.offers = [Offer(allowed) for allowed in widths]
+        self._may_narrow = {
+            group: offer
+            for group, offer in zip(structure.groups, self.offers)
+            if offer.sizes[0] < alive[group.units].sum()
+        }
+        self._rankings: dict[TeacherStats, dict[Group, Ranking]] = {}
 
     def predict(self, stats: TeacherStats) -> list[Change]:
-        may_narrow = {
-            group: offer
-            for group, offer in zip(self._structure.groups, self.offers)
-            if offer.sizes[0] < self._alive[group.units].sum()
-        }
-        self._rankings, changes = rank_units(stats, self._alive, may_narrow)
+        self._rankings[stats], changes = rank_units(stats, self._alive, self._may_narrow)
         return changes
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
         for group, width in zip(self._structure.groups, sizes):
             live = self._alive[group.units]
             if width < live.sum():
-                best = self._rankings[group].best(width, group.parts[live])
+                best = self._ranking(group, teacher).best(width, group.parts[live])
                 group.keep_only(student.alive, group.units[live][best])
         student.net = narrow(student.net, self._structure, student.alive)
+
+    def _ranking(self, group: Group, teacher: TeacherStats) -> Ranking:
+        """A teacher that sees a smaller picture ranks the units anew, since others may matter there."""
+        if teacher not in self._rankings:
+            narrowest = {group: Offer(offer.sizes[:1]) for group, offer in self._may_narrow.items()}
+            self._rankings[teacher], _ = rank_units(teacher, self._alive, narrowest)
+        return self._rankings[teacher][group]

@@ -41,7 +41,7 @@ class Paper(Move):
         self._fitting = stats.fitting
         return []
 
-    def rewrite(self, student: Student, sizes: Array) -> None:
+    def rewrite(self, student: Student, sizes: Array, teacher: TeacherStats) -> None:
         """Narrow each group to its width in `sizes`, from the input onwards."""
         widths = {}
         for group, width in zip(self._structure.groups, sizes.tolist()):

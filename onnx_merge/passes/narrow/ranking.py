@@ -79,8 +79,9 @@ class _Ranker:
         importance = self._stats.fishers[layer].importance
         sampler = Sampler(structure, layer, self._teacher.batches, wanted, columns * uses, self._rng, importance)
         parts = []
-        for values in self._teacher.fetch([layer.input, layer.output], sampler.count):
-            x = values[layer.input]
+        source = layer.input_name(self._teacher.net)
+        for values in self._teacher.fetch([source, layer.output], sampler.count):
+            x = values[source]
             if not live.all():
                 x = x.compress(live, layer.kernel.in_axis)
             parts.append(input_rows(layer, x, values[layer.output].shape, sampler.choose(values)))

@@ -32,6 +32,14 @@ class Choice:
     loss: float  # as predicted
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """What a choice has given up of the fastest one, for the sake of accuracy."""
+
+    nodes: frozenset[int] = frozenset()  # the keys of the layers that compute in float
+    by_rows: frozenset[str] = frozenset()  # the inputs of MatMuls that could take a calibrated grid, and do not
+
+
 class Chooser:
     """Each item saves some time, adds some loss, and may need other items.
 
@@ -97,11 +105,27 @@ class Chooser:
         """The nanoseconds that taking every site saves, after all conversions."""
         return sum(self._gains)
 
-    def best(self, price: float = math.inf, most_loss: float = math.inf) -> Choice:
-        """Return the best choice where a nanosecond is worth a loss of `price`, or less to keep within `most_loss`."""
+    def left_out(self, choice: Choice) -> LeftOut:
+        """Return what a choice of this chooser has given up."""
+        layers = {site.node.key for site in self._sites if site.weights and site.rounds}
+        taken = {site.node.key for site in choice.sites if site.rounds}
+        return LeftOut(frozenset(layers - taken), frozenset(self._calibrating.keys() - choice.calibrated))
+
+    def fastest(self, left_out: LeftOut) -> Choice:
+        """Return the fastest choice without what is `left_out`, whatever it loses."""
+        return self._choice(self._fastest_items(left_out))
+
+    def best(self, price: float = math.inf, most_loss: float = math.inf, timed: LeftOut | None = None) -> Choice:
+        """Return the best choice where a nanosecond is worth a loss of `price`, or less to keep within `most_loss`.
+
+        Where the fastest choice without `timed` is known to meet a speed, its parts count for far more.
+        """
         gains = np.array(self._gains, float)
         losses = np.array(self._losses, float)
         needs = np.array(self._needs, int).reshape(-1, 2)
+        if timed:
+            items = [item for item, site in enumerate(self._sites) if site.rounds] + list(self._calibrating.values())
+            gains[items] += SETTINGS.timed_int8_worth * np.abs(gains[items]) * self._fastest_items(timed)[items]
         chosen = closure(gains - losses / price, needs)
         if losses[chosen].sum() > most_loss:
             chosen = np.zeros_like(chosen)
@@ -115,14 +139,23 @@ class Chooser:
                     chosen = trial
                 else:
                     high = middle
+        return self._choice(chosen)
 
+    def _fastest_items(self, left_out: LeftOut) -> Array:
+        gains = np.array(self._gains, float)
+        gains[[item for item, site in enumerate(self._sites) if site.node.key in left_out.nodes]] = -math.inf
+        gains[[item for name, item in self._calibrating.items() if name in left_out.by_rows]] = -math.inf
+        return closure(gains, np.array(self._needs, int).reshape(-1, 2))
+
+    def _choice(self, chosen: Array) -> Choice:
+        """Return the choice for a mask of the items."""
         sites = []
         for site, is_taken in zip(self._sites, chosen):
             is_stored = bool(site.weights) and chosen[self._storing[site.weights]]
             if is_taken or is_stored:
                 sites.append(site if is_taken or not site.rounds else site.stored())
         calibrated = {name for name, item in self._calibrating.items() if chosen[item]}
-        return Choice(sites, calibrated, float(losses[chosen].sum()))
+        return Choice(sites, calibrated, float(np.array(self._losses)[chosen].sum()))
 
 
 def closure(profits: Array, needs: Array) -> Array:

@@ -1,6 +1,5 @@
 """The steps of int8, in order: prepare, equalise, calibrate, round the weights, measure, choose and write."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -21,13 +20,13 @@ from ...settings import SETTINGS
 from ...subgraphs import ModelView
 from .bounds import normalised_values
 from .calibrate import calibrate
-from .choose import Chooser
+from .choose import Choice, Chooser
 from .eligibility import has_finite_constants, kept_nodes
 from .equalise import equalise
 from .prepare import PreparedNet, prepare
 from .rewrite import rewrite
 from .round_weights import round_weights
-from .rounding import STORED_LEVELS
+from .rounding import STORED_LEVELS, Grid
 from .sensitivity import Losses, measure
 from .sites import Scheme, Site, find_sites
 from .summary import Reason, describe_choice, layer_names
@@ -35,16 +34,20 @@ from .weights import saved_bytes
 
 
 class Quantiser:
-    """Knows what int8 would cost and save in each layer of one net, and writes the best choice at any price.
+    """Knows what int8 would cost and save in each layer of one net, and writes any choice of them.
 
     Attributes:
+        chooser: Makes the choices.
         default_price: The loss that a nanosecond is worth, unless the planner has paid more.
     """
 
-    def __init__(self, stats: TeacherStats, net: Net, keep: Sequence[str], view: ModelView) -> None:
+    def __init__(
+        self, stats: TeacherStats, net: Net, keep: Sequence[str], view: ModelView, is_sketch: bool = False
+    ) -> None:
         """Fit `net`, a float and finished copy of the view's working net, to 8 bits.
 
-        A node stays float if a pattern in `keep` matches it or the group that it writes.
+        A node stays float if a pattern in `keep` matches it or the group that it writes. A sketch is only to be timed,
+        so it takes its ranges from one sample, and fits and measures nothing.
         """
         self._float = view.for_quantising(net)
         self._judged = set(stats.fitting.loss.value_names)
@@ -59,7 +62,9 @@ class Quantiser:
 
         fitting = _without_lost_terms(stats.fitting, self._prepared.net)
         equalising, calibrating, measuring = _batches(fitting)
-        if "equalise" not in view.spared_moves:
+        if is_sketch:
+            calibrating = fitting.runner.batches(fitting.samples[:1])
+        elif "equalise" not in view.spared_moves:
             self._equalise(fitting.runner, equalising)
 
         net = self._prepared.net
@@ -70,28 +75,27 @@ class Quantiser:
         # A value that was zero on every sample has no grid, so the static sites around it stay float.
         with_grid = self._grids.extremes.keys()
         sites = [site for site in sites if site.scheme is not Scheme.STATIC or with_grid >= set(site.rounds)]
-        self._weights = round_weights(net, sites, self._grids, moments)
+        self._weights = round_weights(net, sites, self._grids, {} if is_sketch else moments)
 
-        losses = measure(fitting, self._prepared, sites, self._grids, self._weights, measuring) if sites else Losses()
-        # A table that no judged value depends on may hold exact values, such as the ids that an answer is mapped to.
-        sites = [site for site in sites if site.scheme is not Scheme.TABLE or site.weights in losses.weights]
+        losses = Losses()
+        if is_sketch:
+            self._grids.static = {name: Grid.spanning(*extremes) for name, extremes in self._grids.extremes.items()}
+        elif sites:
+            losses = measure(fitting, self._prepared, sites, self._grids, self._weights, measuring)
+            # A table that no judged value depends on may hold exact values, such as the ids of the answers.
+            sites = [site for site in sites if site.scheme is not Scheme.TABLE or site.weights in losses.weights]
 
         time = max(float(typical_time(each.operation for each in describe_net(net, seen))), 1.0)
         byte_worth = SETTINGS.byte_weight * time / max(sum(net.lazy(form.name).nbytes for form in self._weights), 1)
-        self._chooser = Chooser(net, seen, sites, self._grids.calibrated, losses, byte_worth=byte_worth)
+        self.chooser = Chooser(net, seen, sites, self._grids.calibrated, losses, byte_worth=byte_worth)
         self.default_price = SETTINGS.int8_price / time
 
-    def predict(self, most_loss: float, price: float = math.inf) -> float:
-        """Return what `apply` would add to the loss."""
-        return self._chooser.best(price, most_loss).loss
+    def write(self, choice: Choice) -> tuple[Net, list[Action]]:
+        """Return the net for a choice of the `chooser`, and the lines for the report.
 
-    def apply(self, most_loss: float, price: float = math.inf) -> tuple[Net, list[Action]]:
-        """Return the best net where a nanosecond is worth a loss of `price`, and the lines for the report.
-
-        It is predicted to add at most `most_loss`. It is the float net itself if no layer can be int8.
+        It is the float net itself if no layer is int8.
         """
         announce("Quantising")
-        choice = self._chooser.best(price, most_loss)
         actions = describe_choice(self._prepared.net, choice, self._names, self._reasons)
         if not choice.sites:
             return self._float, actions
