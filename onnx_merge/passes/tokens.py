@@ -20,7 +20,7 @@ from .scaling import Change, measured_losses
 # What one step of merging adds to the graph, beside its products.
 SMALL_NODES = 60  # that work on indices and on the counts of tokens
 COPIES = 4  # of all the tokens, by Gather and Concat nodes
-MEASURED_LEVELS = np.array([0.15, 0.4, 0.7, 1])  # as shares of the strongest
+MEASURED_LEVELS = np.array([0.15, 0.4, 0.7, 1])  # as shares of the way to the strongest
 
 
 class Tokens(Move):
@@ -50,7 +50,7 @@ class Tokens(Move):
         if any(layer.key in shrinking for layer in protected):
             self._refuse("--keep or --layer names a layer that reads them")
             return
-        levels = np.array(encoder.levels[::-1])
+        levels = np.array((encoder.all_levels if any_speed else encoder.levels)[::-1])
         if not any_speed:
             levels = levels[np.append(latency.saves_time(self._offer(levels), alive), True)]
         self.offers = [self._offer(levels)]
@@ -87,13 +87,15 @@ class Tokens(Move):
         for offer in self.offers:
             if not offer.is_open:
                 continue
-            levels = np.unique(np.ceil(offer.sizes[0] * MEASURED_LEVELS)).astype(int).tolist()
+            mildest_first = offer.sizes[-2::-1]
+            places = np.unique(np.ceil(len(mildest_first) * MEASURED_LEVELS)).astype(int) - 1
+            levels = mildest_first[places].tolist()
             nets = (self._encoder.apply(stats.net, level)[0] for level in track("Merging tokens", levels))
             rising = measured_losses(stats, nets)
-            log_levels = np.log(offer.sizes[:-1])
-            log_losses = np.interp(log_levels, np.log(levels), np.log(rising + 1e-30))
-            below_first = np.minimum(log_levels - np.log(levels[0]), 0)  # there the loss is proportional to the level
-            offer.loss = np.append(np.exp(log_losses + below_first), 0)
+            log_savings = np.log([self._encoder.saving(level) for level in mildest_first.tolist()])
+            log_losses = np.interp(log_savings, log_savings[places], np.log(rising + 1e-30))
+            below_first = np.minimum(log_savings - log_savings[places[0]], 0)  # there the loss follows the saving
+            offer.loss = np.append(np.exp(log_losses + below_first)[::-1], 0)
         return []
 
     def reshape(self, student: Student, sizes: Array) -> None:

@@ -90,3 +90,12 @@ def test_a_layer_that_was_split_in_two():
     merged, changed = found.apply(net, found.levels[3])
     assert_equivalent(model, export(merged).whole(), feed=twins(2, 24))
     assert half in changed
+
+
+def test_mild_levels_merge_evenly_and_the_levels_of_stored_plans_keep_their_counts():
+    _, found = prepared(encoder(depth=6), 128)
+    savings = [found.saving(level) for level in found.levels]
+    assert savings == sorted(set(savings))
+    assert np.ptp(np.diff(found.counts(found.levels[5]))) <= 1
+    assert 5 in found.all_levels
+    assert found.counts(5) == [129, 121, 114, 107, 101, 95]

@@ -15,6 +15,7 @@ from .merging import merge_tokens
 LEAST_OPSET = 11  # for Range and GatherElements
 LEVELS = 22  # the levels are evenly spaced in MACs,
 LEAST_SHARE = 0.34  # down to this share of the model's
+EVEN_LEVELS = 100  # the levels above this merge equally many tokens in each block
 _STRENGTHS = [step / 200 for step in range(1, 400)]  # of the schedules that the levels are chosen from
 
 
@@ -39,6 +40,8 @@ class Encoder:
     """The ways to merge the tokens of a net, as `levels`: level 0 merges none, and each further one saves more MACs.
 
     Each level has a *schedule*: the number of tokens at the observed size, at first and after each merge point.
+    Merging equally many in each block loses least, but soon runs out of tokens. Stronger levels merge most at first.
+    Such a schedule exists for the milder savings too, and is in `all_levels`, since stored plans name it.
     """
 
     def __init__(self, structure: Structure, flow: TokenFlow) -> None:
@@ -48,12 +51,24 @@ class Encoder:
         self._macs = {  # of the nodes that read tokens
             node: count for node, count in macs.items() if count and not flow.layouts.keys().isdisjoint(node.reads)
         }
-        self._schedules = self._choose_schedules(sum(macs.values()))
-        self.levels = list(range(len(self._schedules)))
+        total_macs = sum(macs.values())
+        early = dict(enumerate(self._choose_schedules(total_macs, SETTINGS.token_curve, _STRENGTHS)))
+        lasting = [strength for strength in _STRENGTHS if strength < 1 - SETTINGS.token_floor]
+        even = dict(enumerate(self._choose_schedules(total_macs, 1, lasting)[1:-1], EVEN_LEVELS + 1))
+        self._schedules = early | even
+        self.all_levels = sorted(self._schedules, key=self.saving)
+        reach = max(map(self.saving, even), default=0) + total_macs * (1 - LEAST_SHARE) / LEVELS / 2
+        self.levels = [
+            level for level in self.all_levels if not level or level in even or not even or self.saving(level) > reach
+        ]
 
     def counts(self, level: int) -> list[int]:
         """Return a level's schedule."""
         return self._schedules[level]
+
+    def saving(self, level: int) -> float:
+        """Return the MACs that a level saves."""
+        return self._saving(self._schedules[level])
 
     def shares(self, level: int) -> dict[int, float]:
         """Return the share of its MACs that is left to each node which loses some, by node key."""
@@ -75,10 +90,10 @@ class Encoder:
         """
         return merge_tokens(self._flow, net, self._schedules[level])
 
-    def _choose_schedules(self, total_macs: int) -> list[list[int]]:
+    def _choose_schedules(self, total_macs: int, curve: float, strengths: list[float]) -> list[list[int]]:
         """For each level, take the mildest schedule that saves enough. Skip it if it saves no more than the last."""
-        candidates = [self._schedule(strength) for strength in _STRENGTHS]
-        schedules = [self._schedule(0)]
+        candidates = [self._schedule(strength, curve) for strength in strengths]
+        schedules = [self._schedule(0, curve)]
         best_saving = 0.0
         for level in range(1, LEVELS + 1):
             wanted_saving = total_macs * (1 - LEAST_SHARE) * level / LEVELS
@@ -90,14 +105,14 @@ class Encoder:
                 best_saving = saving
         return schedules
 
-    def _schedule(self, strength: float) -> list[int]:
-        """Return the schedule along a curve that at `strength` 1 runs out of tokens at the last merge point."""
+    def _schedule(self, strength: float, curve: float) -> list[int]:
+        """Return the schedule in which tokens fall as the power `curve` of depth. At `strength` 1 they just run out."""
         protected = self._flow.protected
         depth = len(self._flow.merge_points)
         free_at_first = max(self._flow.count - protected, 0)
         counts = [self._flow.count]
         for stage in range(1, depth + 1):
-            share = max(1 - strength * stage / depth, 0) ** SETTINGS.token_curve
+            share = max(1 - strength * stage / depth, 0) ** curve
             target = round(free_at_first * max(share, SETTINGS.token_floor))
             free = counts[-1] - protected
             merged = max(0, min(free - target, free // 2))  # one step of matching merges at most half
