@@ -111,7 +111,7 @@ class Settings:
     # The search for --speedup
     speed_timings: int = 7  # of models, for each goal
     speed_margin: float = 1.03  # keeps the noise of the last timing from failing a finished model
-    speed_retries: tuple[int, ...] = (2, 3)  # the powers of it by which each further model is faster than the last
+    speed_retries: tuple[int, ...] = (3, 6)  # the powers of it that each further goal adds, after a model has failed
 
     # Int8: docs/int8.md
     int8_price: float = 0.4  # the loss that all of a model's time is worth: a layer that saves 1% of it may add 0.004

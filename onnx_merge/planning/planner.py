@@ -215,7 +215,7 @@ class Planner:
         choice, factors = found
         yield self._finish_timed(choice)
         for margins in SETTINGS.speed_retries:
-            goal.speedup = goal.speed(choice) * margin**margins
+            goal.reject(choice, wanted * margin**margins)
             faster = goal.meet(factors)
             if faster is None:  # with the moves of the last plan alone
                 self._predict(needs_refit=True)

@@ -18,7 +18,7 @@ class SpeedGoal:
     """The goal of running so many times faster. It is met by timing choices, and interpolating between them.
 
     Attributes:
-        speedup: What a choice must reach. It may be raised, where a finished model has proved too slow.
+        speedup: What a choice must reach.
     """
 
     def __init__(self, time: Pricing, speed_of: Callable[[Array], float], speedup: float) -> None:
@@ -41,6 +41,12 @@ class SpeedGoal:
         if key not in self._speeds:
             self._speeds[key] = self._speed_of(choice)
         return self._speeds[key]
+
+    def reject(self, choice: Array, speedup: float) -> None:
+        """Ask for a greater `speedup`, and for less predicted time than a choice that has proved too slow."""
+        self._speeds[tuple(choice)] = min(self.speed(choice), self.speedup)
+        self._budget = Budget([Limit(self._time, self._time(choice) * self.speedup / speedup)])
+        self.speedup = speedup
 
     def estimate(self, factors: Array) -> Array | None:
         return self._budget.meet(factors) if self._budget else self.meet(factors)
@@ -81,9 +87,8 @@ class SpeedGoal:
         if fast and (not slow or fast[-1][1] > 1 / self._aim / SETTINGS.speed_margin):
             return None
 
-        if len(tried) == 1 and self._budget:
-            choice = self._budget.meet(factors)
-        else:
+        choice = self._budget.meet(factors) if self._budget and len(tried) == 1 else self._unchanged
+        if choice is not None and (choice == self._unchanged).all():  # there is no better first guess
             fast_predicted, fast_measured = fast[-1] if fast else (0, 0)
             slow_predicted, slow_measured = slow[0]
             way = (1 / self._aim - fast_measured) / (slow_measured - fast_measured)

@@ -38,6 +38,7 @@ class FlatSampleMapping(SampleMapping):
             validation=self._real.validation + self._made_since(data.validation),
             families=[self._parted(family, self._numbers) for family in data.families],
             guesses=data.guesses,
+            texts=data.texts,
         )
 
     def borrowed(self, data: Calibration) -> list[Samples]:
