@@ -18,9 +18,9 @@ from .move import Move
 from .scaling import Change, measured_losses
 
 # What one step of merging adds to the graph, beside its products.
-SMALL_NODES = 60  # that work on indices and on the counts of tokens
-COPIES = 4  # of all the tokens, by Gather and Concat nodes
-MEASURED_LEVELS = np.array([0.15, 0.4, 0.7, 1])  # as shares of the way to the strongest
+SMALL_NODES = 75  # that work on indices and on the counts of tokens
+COPIES = 5  # of all the tokens, by Gather and Concat nodes
+MEASURED_SAVINGS = np.array([0.15, 0.4, 0.7, 1])  # as shares of the strongest level's
 
 
 class Tokens(Move):
@@ -46,7 +46,7 @@ class Tokens(Move):
                 self._refuse(encoder)
             return
         self._encoder = encoder
-        shrinking = encoder.shares(encoder.levels[-1])
+        shrinking = encoder.shares(encoder.all_levels[-1])
         if any(layer.key in shrinking for layer in protected):
             self._refuse("--keep or --layer names a layer that reads them")
             return
@@ -71,7 +71,7 @@ class Tokens(Move):
         merges = np.diff(counts) < 0
         steps = merges.sum(1)
         tokens = np.maximum((counts[:, :-1] * merges).sum(1), 1) / np.maximum(steps, 1)  # at an average step
-        shrinking = encoder.shares(encoder.levels[-1])
+        shrinking = encoder.shares(encoder.all_levels[-1])
         width = min((layer.inputs for layer in self._structure.layers.values() if layer.key in shrinking), default=1)
         macs = np.array([encoder.added(level) for level in levels.tolist()]) / np.maximum(steps, 1)
         added = [
@@ -88,11 +88,12 @@ class Tokens(Move):
             if not offer.is_open:
                 continue
             mildest_first = offer.sizes[-2::-1]
-            places = np.unique(np.ceil(len(mildest_first) * MEASURED_LEVELS)).astype(int) - 1
+            savings = np.array([max(self._encoder.saving(level), 1) for level in mildest_first.tolist()])
+            places = np.unique(np.searchsorted(savings, savings[-1] * MEASURED_SAVINGS))
             levels = mildest_first[places].tolist()
             nets = (self._encoder.apply(stats.net, level)[0] for level in track("Merging tokens", levels))
             rising = measured_losses(stats, nets)
-            log_savings = np.log([self._encoder.saving(level) for level in mildest_first.tolist()])
+            log_savings = np.log(savings)
             log_losses = np.interp(log_savings, log_savings[places], np.log(rising + 1e-30))
             below_first = np.minimum(log_savings - log_savings[places[0]], 0)  # there the loss follows the saving
             offer.loss = np.append(np.exp(log_losses + below_first)[::-1], 0)

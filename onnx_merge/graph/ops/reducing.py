@@ -72,7 +72,9 @@ def gradient(tape: Tape, node: Node, grad: str, index: int) -> str:
         case "ReduceMax" | "ReduceMin" | "GlobalMaxPool":  # ties share the gradient
             winners = tape.ones_where(tape.Equal(x, y))
             return tape.Mul(winners, tape.Div(grad, tape.unbroadcast(winners, shape, reduced)))
-        case "ReduceL2" | "GlobalLpPool":
+        case "ReduceL2":
+            return tape.Mul(x, tape.Div(grad, tape.Max(y, MIN_DIVISOR)))
+        case "GlobalLpPool":
             signed = tape.Mul(grad, tape.Sign(x))
             ratio = tape.Div(tape.Abs(x), tape.Max(y, MIN_DIVISOR))
             return tape.Mul(signed, tape.Pow(ratio, float(node.attrs.get("p", 2)) - 1))

@@ -1,21 +1,8 @@
-"""Finds the parts of attention in a graph: what mixes the values, its Softmax, its keys, and uniform masks."""
-
-from dataclasses import dataclass
+"""Finds the parts of attention in a graph: what mixes the values, its Softmax, the width of its heads, and uniform masks."""
 
 from ..core.net import Net, Node
 from ..ops import Trait, is_pointwise, op_types
 from ..shapes.observed import Observed
-
-
-@dataclass(frozen=True)
-class AttentionKeys:
-    """The value of rank 4 that holds a block's keys, and which of its axes is which."""
-
-    name: str
-    batch_axis: int = 0
-    head_axis: int = 1
-    token_axis: int = 2
-    channel_axis: int = 3
 
 
 def _is_matmul(node: Node) -> bool:
@@ -41,10 +28,10 @@ def _mixes_values(net: Net, node: Node) -> bool:
     return _is_matmul(node) and softmax_behind(net, node.inputs[0]) is not None and not net.constant(node.inputs[1])
 
 
-def find_keys(net: Net, seen: Observed, attention: Node) -> AttentionKeys | None:
-    """Return the earliest form of a block's keys that has an axis of heads, or None if the graph shows none."""
+def key_width(net: Net, seen: Observed, attention: Node) -> int | None:
+    """Return the width of one head's keys in a self-attention, or None if the graph shows no axis of heads."""
     if not _is_matmul(attention):
-        return AttentionKeys(attention.inputs[1]) if seen.rank(attention.inputs[1]) == 4 else None
+        return seen.shape[attention.inputs[1]][-1] if seen.rank(attention.inputs[1]) == 4 else None
 
     scores = softmax_behind(net, attention.inputs[0])
     while scores and not _is_matmul(scores):
@@ -55,20 +42,7 @@ def find_keys(net: Net, seen: Observed, attention: Node) -> AttentionKeys | None
     query_count = seen.shape[attention.outputs[0]][-2]
     if key_count != query_count:
         return None
-
-    # Go back through Transposes, and through scalings by one number.
-    name = scores.inputs[1]
-    axes = [0, 1, 2, 3] if scores.attrs.get("transB") else [0, 1, 3, 2]
-    while True:
-        node = net.source(name)
-        if node is None or len(seen.shape.get(node.input(0), ())) != 4:
-            break
-        if node.op == "Transpose" and "perm" in node.attrs:
-            axes = [node.attrs["perm"][axis] for axis in axes]
-        elif node.op not in ("Mul", "Div") or max(seen.shape[node.inputs[1]], default=1) > 1:
-            break
-        name = node.inputs[0]
-    return AttentionKeys(name, *axes)
+    return seen.shape[scores.inputs[1]][-1 if scores.attrs.get("transB") else -2]
 
 
 def is_uniform(net: Net, seen: Observed, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Plans how many tokens an encoder merges between its blocks, so that later blocks have less to do."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from math import prod
 
 from ...settings import SETTINGS
@@ -8,14 +9,16 @@ from ..core.net import Net, Node
 from ..ops.macs import macs_at_shapes, node_macs
 from ..units.groups import Structure
 from . import matching
-from .attention import attentions, find_keys
-from .flow import CannotMergeTokens, TokenFlow
+from .attention import attentions, key_width
+from .flow import CannotMergeTokens, MergePoint, TokenFlow
 from .merging import merge_tokens
 
 LEAST_OPSET = 11  # for Range and GatherElements
-LEVELS = 22  # the levels are evenly spaced in MACs,
-LEAST_SHARE = 0.34  # down to this share of the model's
-EVEN_LEVELS = 100  # the levels above this merge equally many tokens in each block
+# Stored plans name the levels that these constants give, so they stay as they are.
+LEAST_SHARE = 0.34  # of the model's MACs; the levels are evenly spaced down to it
+EARLY_LEVELS = 22  # that merge most tokens in the first blocks
+EVEN_LEVELS = 66  # that merge equally many in each block
+EVEN_OFFSET = 100  # the numbers of the even levels follow this one
 _STRENGTHS = [step / 200 for step in range(1, 400)]  # of the schedules that the levels are chosen from
 
 
@@ -31,7 +34,7 @@ def find_encoder(structure: Structure) -> Encoder | str | None:
     if structure.net.opset < LEAST_OPSET:
         return f"merging tokens needs opset {LEAST_OPSET}"
     encoder = Encoder(structure, flow)
-    if len(encoder.levels) == 1:
+    if len(encoder.all_levels) == 1:
         return "it has too few tokens or blocks to gain from merging"
     return encoder
 
@@ -51,16 +54,16 @@ class Encoder:
         self._macs = {  # of the nodes that read tokens
             node: count for node, count in macs.items() if count and not flow.layouts.keys().isdisjoint(node.reads)
         }
-        total_macs = sum(macs.values())
-        early = dict(enumerate(self._choose_schedules(total_macs, SETTINGS.token_curve, _STRENGTHS)))
+        most_saving = sum(macs.values()) * (1 - LEAST_SHARE)
         lasting = [strength for strength in _STRENGTHS if strength < 1 - SETTINGS.token_floor]
-        even = dict(enumerate(self._choose_schedules(total_macs, 1, lasting)[1:-1], EVEN_LEVELS + 1))
-        self._schedules = early | even
-        self.all_levels = sorted(self._schedules, key=self.saving)
-        reach = max(map(self.saving, even), default=0) + total_macs * (1 - LEAST_SHARE) / LEVELS / 2
-        self.levels = [
-            level for level in self.all_levels if not level or level in even or not even or self.saving(level) > reach
-        ]
+        early_candidates = [self._schedule(strength, SETTINGS.token_curve) for strength in _STRENGTHS]
+        even_candidates = [self._schedule(strength, 1) for strength in lasting]
+        early = _spaced(early_candidates, self._saving_in_stored_plans, most_saving, EARLY_LEVELS)
+        even = dict(enumerate(_spaced(even_candidates, self._saving, most_saving, EVEN_LEVELS), EVEN_OFFSET + 1))
+        self._schedules = dict(enumerate([self._schedule(0, 1), *early])) | even
+        self.all_levels = [0, *sorted(self._schedules.keys() - {0}, key=self.saving)]
+        reach = max(map(self.saving, even), default=0)
+        self.levels = [level for level in self.all_levels if not level or level in even or self.saving(level) > reach]
 
     def counts(self, level: int) -> list[int]:
         """Return a level's schedule."""
@@ -81,7 +84,7 @@ class Encoder:
 
     def added(self, level: int) -> float:
         """Return the MACs of the merging itself. Narrowing can only lower them."""
-        return self._merging_macs(self._schedules[level])
+        return self._merging_macs(self._schedules[level], self._width)
 
     def apply(self, net: Net, level: int) -> tuple[Net, set[str]]:
         """Merge the tokens in a copy of `net`, which is the traced net with any edits.
@@ -89,21 +92,6 @@ class Encoder:
         Returns that copy, and the names of the values whose shape changes.
         """
         return merge_tokens(self._flow, net, self._schedules[level])
-
-    def _choose_schedules(self, total_macs: int, curve: float, strengths: list[float]) -> list[list[int]]:
-        """For each level, take the mildest schedule that saves enough. Skip it if it saves no more than the last."""
-        candidates = [self._schedule(strength, curve) for strength in strengths]
-        schedules = [self._schedule(0, curve)]
-        best_saving = 0.0
-        for level in range(1, LEVELS + 1):
-            wanted_saving = total_macs * (1 - LEAST_SHARE) * level / LEVELS
-            at = bisect_left(candidates, wanted_saving, key=self._saving)
-            schedule = candidates[min(at, len(candidates) - 1)]
-            saving = self._saving(schedule)
-            if saving > best_saving:
-                schedules.append(schedule)
-                best_saving = saving
-        return schedules
 
     def _schedule(self, strength: float, curve: float) -> list[int]:
         """Return the schedule in which tokens fall as the power `curve` of depth. At `strength` 1 they just run out."""
@@ -120,8 +108,18 @@ class Encoder:
         return counts
 
     def _saving(self, schedule: list[int]) -> float:
-        saved = sum(before - self._macs_left(node, schedule) for node, before in self._macs.items())
-        return saved - self._merging_macs(schedule)
+        return self._gross_saving(schedule) - self._merging_macs(schedule, self._width)
+
+    def _saving_in_stored_plans(self, schedule: list[int]) -> float:
+        """Return the saving by which the early levels are spaced. That rule counts a match at the width of a head."""
+
+        def head_width(point: MergePoint) -> int:
+            return key_width(self._flow.net, self._seen, point.attention) or self._width(point)
+
+        return self._gross_saving(schedule) - self._merging_macs(schedule, head_width, lengths=0)
+
+    def _gross_saving(self, schedule: list[int]) -> float:
+        return sum(before - self._macs_left(node, schedule) for node, before in self._macs.items())
 
     def _macs_left(self, node: Node, schedule: list[int]) -> int:
         def shape_of(name: str) -> tuple[int, ...]:
@@ -136,16 +134,36 @@ class Encoder:
 
         return macs_at_shapes(node, shape_of)
 
-    def _merging_macs(self, schedule: list[int]) -> int:
+    def _width(self, point: MergePoint) -> int:
+        return self._seen.shape[point.values[0]][2]
+
+    def _merging_macs(self, schedule: list[int], compared_width: Callable[[MergePoint], int], lengths: int = 1) -> int:
+        """Count the MACs of matching and merging. Each value's channels are averaged, and so many `lengths` of it."""
         flow = self._flow
         total = 0
         for point, before, after in zip(flow.merge_points, schedule, schedule[1:]):
             if after == before:
                 continue
-            shape = self._seen.shape[point.values[0]]
-            width = shape[2]
-            keys = find_keys(flow.net, self._seen, point.attention)
-            metric_width = self._seen.shape[keys.name][keys.channel_axis] if keys else width
-            per_sample = matching.macs(before - flow.protected, before - after, metric_width, width * len(point.values))
-            total += per_sample * prod(shape[:2]) // flow.count
+            merged_width = (self._width(point) + lengths) * len(point.values)
+            per_sample = matching.macs(before - flow.protected, before - after, compared_width(point), merged_width)
+            total += per_sample * prod(self._seen.shape[point.values[0]][:2]) // flow.count
         return total
+
+
+def _spaced(
+    candidates: list[list[int]], saving_of: Callable[[list[int]], float], most: float, levels: int
+) -> list[list[int]]:
+    """For each of so many `levels` up to the `most` saving, take the mildest of the `candidates` that saves enough.
+
+    A level is skipped if it saves no more than the last.
+    """
+    schedules = []
+    best_saving = 0.0
+    for level in range(1, levels + 1):
+        at = bisect_left(candidates, most * level / levels, key=saving_of)
+        schedule = candidates[min(at, len(candidates) - 1)]
+        saving = saving_of(schedule)
+        if saving > best_saving:
+            schedules.append(schedule)
+            best_saving = saving
+    return schedules

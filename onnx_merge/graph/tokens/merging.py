@@ -5,11 +5,10 @@ from onnx import helper
 from ..core.builder import Builder
 from ..core.net import Net, Node
 from ..ops.attention import score_bias_index
-from .attention import find_keys
 from .axes import FUSED_ATTENTION
 from .edit import Count, finish, length, part, retarget, vector
 from .flow import MergePoint, TokenFlow, TokenLayout
-from .matching import Matching, to_float
+from .matching import Matching
 
 
 def merge_tokens(flow: TokenFlow, net: Net, counts: list[int]) -> tuple[Net, set[str]]:
@@ -32,7 +31,6 @@ class _TokenMerger:
         self._seen = flow.seen
         self._builder = Builder(net.opset, net.fresh_stem("tokens"))
         self._users = net.users()
-        self._live = {name for node in net.upstream(net.outputs) for name in node.outputs}
         self._merged: dict[str, str] = {}  # a merge point's value -> the same with fewer tokens
 
         # For each stage: the number of tokens, and how many original tokens each stands for (None until some merge).
@@ -69,7 +67,8 @@ class _TokenMerger:
         sizes = self._sizes[-1]
         if after < before:
             removed = self._number_to_merge(tokens, before, after)
-            matching = Matching(builder, self._metric(point), sizes, self._flow.protected, tokens, removed)
+            compared = self._batch_first(point.values[0], point)
+            matching = Matching(builder, compared, sizes, self._flow.protected, tokens, removed)
             for name in point.values:
                 merged = matching.merge(self._batch_first(name, point), self._element_type(name))
                 self._merged[name] = self._batch_first(merged, point)
@@ -87,23 +86,6 @@ class _TokenMerger:
         free = builder.Sub(tokens, [protected])
         free = builder.Div(builder.Add(free, builder.Abs(free)), [2])  # at least 0; Max may take no integers
         return builder.Div(builder.Mul(free, [before - after]), [before - protected])
-
-    def _metric(self, point: MergePoint) -> str:
-        """Return `[batch, tokens, any]`, by which tokens are compared: the block's keys, summed over its heads.
-
-        Where the graph does not show the heads, the tokens themselves serve.
-        """
-        builder = self._builder
-        keys = find_keys(self._flow.net, self._seen, point.attention)
-        if keys is None:
-            return to_float(builder, self._batch_first(point.values[0], point))
-        if keys.name not in self._live:  # the block was removed; as many of the tokens' channels cost the same to match
-            tokens = self._batch_first(point.values[0], point)
-            return to_float(builder, part(builder, tokens, 2, 0, self._seen.shape[keys.name][keys.channel_axis]))
-        summed = builder.ReduceSum(to_float(builder, keys.name), axes=[keys.head_axis], keepdims=0)
-        axes = (keys.batch_axis, keys.token_axis, keys.channel_axis)
-        order = [axis - 1 if axis > keys.head_axis else axis for axis in axes]
-        return summed if order == [0, 1, 2] else builder.Transpose(summed, perm=order)
 
     def _batch_first(self, name: str, point: MergePoint) -> str:
         """Convert from the merge point's layout to `[batch, tokens, width]`, or back."""
