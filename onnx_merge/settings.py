@@ -71,8 +71,6 @@ class Settings:
     fisher_floor: float = 0.1  # sampled gradients miss directions; these get this share of the mean
     factor_floor: float = 0.01  # of an input's variance, for the directions that the samples hardly show
     repair_per_layer: float = 0.06  # each later layer's refit undoes part of a Conv's error: its logarithm falls so
-    token_curve: float = 4.0  # where many tokens go, they fall as this power of depth, so that some are left at the end
-    token_floor: float = 0.06  # the share of the tokens that is always left
 
     # Time: docs/latency.md
     time_weight: float = 1.0  # of a share of the time saved, beside the same share of the budget

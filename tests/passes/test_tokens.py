@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, normal, run
+from onnx import TensorProto, helper
 from transformer import encoder, traced
 
 from onnx_merge.costs import counts as cost
+from onnx_merge.graph.core.builder import Builder
 from onnx_merge.graph.core.export import export
+from onnx_merge.graph.ops.attention import score_bias_index
 from onnx_merge.graph.tokens.encoder import find_encoder
+from onnx_merge.graph.tokens.matching import Matching
 from onnx_merge.graph.units.surgery import narrow
 from onnx_merge.passes.lossless.unread import drop_unread
 from onnx_merge.runtime.engine import Engine
@@ -46,7 +50,8 @@ def test_exact_without_merges_and_for_identical_tokens(case):
     shares = found.shares(level)
     left = sum(cost.node_macs(structure.seen, node) * shares.get(key, 1) for key, node in structure.net.nodes.items())
     assert cost.macs(after).whole == pytest.approx(left + found.added(level))
-    assert not Backward(Engine(), net, ["y"], ["x0"]).values_without_gradient(twins(2, tokens))
+    stops = Backward(Engine(), net, ["y"], ["x0"]).values_without_gradient(twins(2, tokens))
+    assert all(name == node.input(score_bias_index(node)) for name, node in stops.items())  # which holds the sizes
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -92,10 +97,39 @@ def test_a_layer_that_was_split_in_two():
     assert half in changed
 
 
-def test_mild_levels_merge_evenly_and_the_levels_of_stored_plans_keep_their_counts():
+def test_levels_are_close_and_the_levels_of_stored_plans_keep_their_counts():
     _, found = prepared(encoder(depth=6), 128)
     savings = [found.saving(level) for level in found.levels]
     assert savings == sorted(set(savings))
-    assert np.ptp(np.diff(found.counts(found.levels[5]))) <= 1
+    assert np.diff(savings).max() < 0.05 * savings[-1]
     assert 5 in found.all_levels
     assert found.counts(5) == [129, 121, 114, 107, 101, 95]
+
+
+def merged_once(tokens, sizes):
+    """Merge one of some tokens `[tokens, width]`, and return the tokens and their sizes."""
+    builder = Builder(17, "step")
+    matching = Matching(builder, "x", "sizes", 0, len(tokens), 1)
+    outputs = [matching.merge("x", TensorProto.FLOAT), matching.sizes("x", TensorProto.FLOAT)]
+    graph = helper.make_graph(
+        builder.constant_nodes() + builder.nodes,
+        "step",
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("x", "sizes")],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return [value[0] for value in run(model, {"x": np.float32([tokens]), "sizes": np.float32([sizes])})]
+
+
+def test_light_tokens_merge_before_heavy_ones_that_are_a_little_more_alike():
+    tokens = [[1, 0, 0], [1, 0.2, 0], [0, 0, 1], [0, 0.3, 1]]
+    assert merged_once(tokens, [1, 1, 1, 1])[0][0].tolist() == pytest.approx(tokens[3])
+    assert merged_once(tokens, [9, 9, 1, 1])[0][0].tolist() == pytest.approx(tokens[1])
+
+
+def test_a_merged_token_keeps_its_length_and_counts_for_less_if_its_parts_disagree():
+    (token,), (size,) = merged_once([[3, 0], [0, 3]], [4, 4])
+    assert np.linalg.norm(token) == pytest.approx(3)
+    assert size == pytest.approx(4)
+    (token,), (size,) = merged_once([[3, 0], [-3, 0]], [4, 4])
+    assert (token.tolist(), size) == ([0, 0], 1)

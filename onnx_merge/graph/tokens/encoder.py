@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from math import prod
 
-from ...settings import SETTINGS
 from ..core.net import Net, Node
 from ..ops.macs import macs_at_shapes, node_macs
 from ..units.groups import Structure
@@ -16,9 +15,13 @@ from .merging import merge_tokens
 LEAST_OPSET = 11  # for Range and GatherElements
 # Stored plans name the levels that these constants give, so they stay as they are.
 LEAST_SHARE = 0.34  # of the model's MACs; the levels are evenly spaced down to it
-EARLY_LEVELS = 22  # that merge most tokens in the first blocks
-EVEN_LEVELS = 66  # that merge equally many in each block
-EVEN_OFFSET = 100  # the numbers of the even levels follow this one
+LEAST_TOKENS = 0.06  # the share of the tokens that is always left
+COARSE_LEVELS = 22
+COARSE_CURVE = 4  # tokens fall as this power of depth, so that some are left at the end
+FINE_LEVELS = 66
+FINE_CURVE = 2
+FINE_OFFSET = 100  # the numbers of the fine levels follow this one
+LATE_START = 8  # the fine levels merge nothing in the first of so many blocks, where that loses most
 _STRENGTHS = [step / 200 for step in range(1, 400)]  # of the schedules that the levels are chosen from
 
 
@@ -43,8 +46,7 @@ class Encoder:
     """The ways to merge the tokens of a net, as `levels`: level 0 merges none, and each further one saves more MACs.
 
     Each level has a *schedule*: the number of tokens at the observed size, at first and after each merge point.
-    Merging equally many in each block loses least, but soon runs out of tokens. Stronger levels merge most at first.
-    Such a schedule exists for the milder savings too, and is in `all_levels`, since stored plans name it.
+    The planner gets the fine levels, and those coarse ones that save more. Stored plans may name any of `all_levels`.
     """
 
     def __init__(self, structure: Structure, flow: TokenFlow) -> None:
@@ -55,15 +57,16 @@ class Encoder:
             node: count for node, count in macs.items() if count and not flow.layouts.keys().isdisjoint(node.reads)
         }
         most_saving = sum(macs.values()) * (1 - LEAST_SHARE)
-        lasting = [strength for strength in _STRENGTHS if strength < 1 - SETTINGS.token_floor]
-        early_candidates = [self._schedule(strength, SETTINGS.token_curve) for strength in _STRENGTHS]
-        even_candidates = [self._schedule(strength, 1) for strength in lasting]
-        early = _spaced(early_candidates, self._saving_in_stored_plans, most_saving, EARLY_LEVELS)
-        even = dict(enumerate(_spaced(even_candidates, self._saving, most_saving, EVEN_LEVELS), EVEN_OFFSET + 1))
-        self._schedules = dict(enumerate([self._schedule(0, 1), *early])) | even
+        skipped = len(flow.merge_points) // LATE_START
+        coarse_candidates = [self._schedule(strength, COARSE_CURVE) for strength in _STRENGTHS]
+        lasting = [strength for strength in _STRENGTHS if strength <= 1]
+        fine_candidates = [self._schedule(strength, FINE_CURVE, skipped) for strength in lasting]
+        coarse = _spaced(coarse_candidates, self._saving_in_stored_plans, most_saving, COARSE_LEVELS)
+        fine = dict(enumerate(_spaced(fine_candidates, self._saving, most_saving, FINE_LEVELS), FINE_OFFSET + 1))
+        self._schedules = dict(enumerate([self._schedule(0, 1), *coarse])) | fine
         self.all_levels = [0, *sorted(self._schedules.keys() - {0}, key=self.saving)]
-        reach = max(map(self.saving, even), default=0)
-        self.levels = [level for level in self.all_levels if not level or level in even or self.saving(level) > reach]
+        reach = max(map(self.saving, fine), default=0)
+        self.levels = [level for level in self.all_levels if not level or level in fine or self.saving(level) > reach]
 
     def counts(self, level: int) -> list[int]:
         """Return a level's schedule."""
@@ -93,15 +96,18 @@ class Encoder:
         """
         return merge_tokens(self._flow, net, self._schedules[level])
 
-    def _schedule(self, strength: float, curve: float) -> list[int]:
-        """Return the schedule in which tokens fall as the power `curve` of depth. At `strength` 1 they just run out."""
+    def _schedule(self, strength: float, curve: float, skipped: int = 0) -> list[int]:
+        """Return the schedule in which tokens fall as the power `curve` of depth. At `strength` 1 they just run out.
+
+        The first `skipped` merge points merge none.
+        """
         protected = self._flow.protected
-        depth = len(self._flow.merge_points)
+        depth = len(self._flow.merge_points) - skipped
         free_at_first = max(self._flow.count - protected, 0)
-        counts = [self._flow.count]
+        counts = [self._flow.count] * (1 + skipped)
         for stage in range(1, depth + 1):
             share = max(1 - strength * stage / depth, 0) ** curve
-            target = round(free_at_first * max(share, SETTINGS.token_floor))
+            target = round(free_at_first * max(share, LEAST_TOKENS))
             free = counts[-1] - protected
             merged = max(0, min(free - target, free // 2))  # one step of matching merges at most half
             counts.append(counts[-1] - merged)
@@ -111,7 +117,7 @@ class Encoder:
         return self._gross_saving(schedule) - self._merging_macs(schedule, self._width)
 
     def _saving_in_stored_plans(self, schedule: list[int]) -> float:
-        """Return the saving by which the early levels are spaced. That rule counts a match at the width of a head."""
+        """Return the saving by which the coarse levels are spaced. That rule counts a match at the width of a head."""
 
         def head_width(point: MergePoint) -> int:
             return key_width(self._flow.net, self._seen, point.attention) or self._width(point)

@@ -24,9 +24,8 @@ def _float_scalar(builder: Builder, number: int) -> str:
 class Matching:
     """The nodes that choose which tokens to merge. `merge` then applies that choice to a value.
 
-    `compared` is the value `[batch, tokens, width]` that is matched. `sizes` is `[batch, tokens]`, and counts the
-    original tokens that each stands for; None means one each. `merged` tokens go, but none of the first `protected`.
-    The attribute `sizes` has the counts after this step.
+    `compared` is the value `[batch, tokens, width]` that is matched. `sizes` is `[batch, tokens]`, and says how many of
+    the original tokens each counts as; None means one each. `merged` tokens go, but none of the first `protected`.
     """
 
     def __init__(
@@ -54,7 +53,8 @@ class Matching:
         self._untouched = builder.Concat(protected_rows, builder.GatherElements(movers, staying, axis=1), axis=1)
 
         old_sizes = sizes or _to_float(builder, builder.Expand(1, builder.Shape(rows)))
-        self._shares, self.sizes = self._shares_and_sizes(builder.Reshape(old_sizes, [-1]))
+        self._row_sizes = builder.Reshape(old_sizes, [-1])
+        self._shares, self._grown = self._shares_and_sizes()
 
     def merge(self, name: str, element_type: int) -> str:
         """Merge the tokens of a value `[batch, tokens, width]`. The untouched tokens come first, then the targets.
@@ -62,15 +62,26 @@ class Matching:
         A mean is shorter than its tokens, and so would count for less in the residual sums. It gets their mean length.
         """
         builder = self._builder
-        table = builder.Flatten(name, axis=2)
-        means = self._means(table, element_type)
-        lengths = self._means(builder.Flatten(self._lengths(name), axis=2), TensorProto.FLOAT)
-        gains = builder.Cast(builder.Div(lengths, self._lengths(means)), to=element_type)
-        return builder.Concat(builder.Gather(table, self._untouched), builder.Mul(means, gains), axis=1)
+        gains = builder.Cast(self._gains(name, element_type), to=element_type)
+        targets = builder.Mul(self._means(name, element_type), gains)
+        return builder.Concat(builder.Gather(builder.Flatten(name, axis=2), self._untouched), targets, axis=1)
 
-    def _means(self, table: str, element_type: int) -> str:
-        """Return `[batch, targets, any]`: the mean of each target and its movers, from a row for each token."""
+    def sizes(self, name: str, element_type: int) -> str:
+        """Return the sizes after a value is merged. A target counts for less, the less its tokens agree in direction."""
         builder = self._builder
+        gains = builder.Squeeze(self._gains(name, element_type), axes=[2])
+        of_targets = builder.Max(builder.Div(self._grown, builder.Mul(gains, gains)), _float_scalar(builder, 1))
+        return builder.Concat(builder.Gather(self._row_sizes, self._untouched), of_targets, axis=1)
+
+    def _gains(self, name: str, element_type: int) -> str:
+        """Return `[batch, targets, 1]`: the mean length of the tokens in each target, over the length of their mean."""
+        mean_lengths = self._means(self._lengths(name), TensorProto.FLOAT)
+        return self._builder.Div(mean_lengths, self._lengths(self._means(name, element_type)))
+
+    def _means(self, name: str, element_type: int) -> str:
+        """Return `[batch, targets, any]`: the mean of each target and its movers in a value `[batch, tokens, any]`."""
+        builder = self._builder
+        table = builder.Flatten(name, axis=2)
         differences = builder.Sub(builder.Gather(table, self._moved), builder.Gather(table, self._partners))
         shifts = builder.MatMul(builder.Cast(self._shares, to=element_type), differences)
         return builder.Add(builder.Gather(table, self._targets), shifts)
@@ -107,15 +118,15 @@ class Matching:
         inverse_sizes = builder.Add(builder.Unsqueeze(of_targets, axes=[1]), builder.Unsqueeze(of_movers, axes=[2]))
         return builder.Div(distances, inverse_sizes)
 
-    def _shares_and_sizes(self, row_sizes: str) -> tuple[str, str]:
-        """Return each moved token's share in each target's mean, `[batch, targets, moved]`, and the new sizes."""
+    def _shares_and_sizes(self) -> tuple[str, str]:
+        """Return each moved token's share in each target's mean, `[batch, targets, moved]`, and their summed sizes."""
         builder = self._builder
         targets = builder.Unsqueeze(self._targets, axes=[2])
         is_partner = _to_float(builder, builder.Equal(targets, builder.Unsqueeze(self._partners, axes=[1])))
-        gains = builder.Mul(is_partner, builder.Unsqueeze(builder.Gather(row_sizes, self._moved), axes=[1]))
-        grown = builder.Add(builder.Gather(row_sizes, self._targets), builder.ReduceSum(gains, axes=[2], keepdims=0))
-        shares = builder.Div(gains, builder.Unsqueeze(grown, axes=[2]))
-        return shares, builder.Concat(builder.Gather(row_sizes, self._untouched), grown, axis=1)
+        joining = builder.Mul(is_partner, builder.Unsqueeze(builder.Gather(self._row_sizes, self._moved), axes=[1]))
+        joined = builder.ReduceSum(joining, axes=[2], keepdims=0)
+        grown = builder.Add(builder.Gather(self._row_sizes, self._targets), joined)
+        return builder.Div(joining, builder.Unsqueeze(grown, axes=[2])), grown
 
 
 def macs(free: int, merged: int, compared_width: int, merged_width: int) -> int:

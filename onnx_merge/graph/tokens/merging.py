@@ -33,7 +33,7 @@ class _TokenMerger:
         self._users = net.users()
         self._merged: dict[str, str] = {}  # a merge point's value -> the same with fewer tokens
 
-        # For each stage: the number of tokens, and how many original tokens each stands for (None until some merge).
+        # For each stage: the number of tokens, and how many original tokens each counts as (None until some merge).
         first = flow.merge_points[0]
         tokens = flow.dim if isinstance(flow.dim, int) else length(self._builder, first.values[0], first.axis)
         self._lengths: list[Count] = [tokens]
@@ -73,7 +73,7 @@ class _TokenMerger:
                 merged = matching.merge(self._batch_first(name, point), self._element_type(name))
                 self._merged[name] = self._batch_first(merged, point)
             tokens = after if isinstance(tokens, int) else builder.Sub(tokens, removed)
-            sizes = matching.sizes
+            sizes = matching.sizes(compared, self._element_type(point.values[0]))
         self._lengths.append(tokens)
         self._sizes.append(sizes)
 
