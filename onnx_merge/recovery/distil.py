@@ -117,10 +117,14 @@ def plan_schedule(work: float, runner: Runner, sample_work: float, update_work: 
 
 
 def _training_loss(fitting: Fitting, structure: Structure, student: Student) -> Loss:
-    """Return the loss with terms for inner values, less any for values that the student no longer has."""
+    """Return the loss with terms for inner values, less any for values that the student no longer has.
+
+    Those terms leave the scale free. A least-squares fit varies less than its target, which would shrink the outputs.
+    """
     inner_values = _inner_values(structure, fitting.loss.task)
     loss = fitting.loss.including(inner_values, structure, fitting.runner, fitting.samples)
-    return replace(loss, terms={name: term for name, term in loss.terms.items() if name not in student.changed})
+    terms = {name: replace(term, any_scale=True) for name, term in loss.terms.items()} | fitting.loss.terms
+    return replace(loss, terms={name: term for name, term in terms.items() if name not in student.changed})
 
 
 def _inner_values(structure: Structure, task: Task) -> dict[str, float]:

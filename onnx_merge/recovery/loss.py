@@ -94,8 +94,8 @@ class Loss:
         """Add nodes that compute half the gradient of the loss at the value `name`, and return the result's name."""
         shape = tape.shape[name]
         estimate = tape.reshaped(name, *(shape or [1]))  # a scalar becomes a vector, as its target has
-        gradient = self.terms[name].write_gradient(tape, estimate, f"{name}/target")
-        return tape.reshaped(tape.Mul(gradient, f"{name}/weight"), *shape)
+        gradient = self.terms[name].write_gradient(tape, estimate, f"{name}/target", f"{name}/weight")
+        return tape.reshaped(gradient, *shape)
 
     def mean(self, reference: Reference, net: Net) -> float:
         """Return the mean loss of `net` for a sample of `reference`, without the terms for inner values.

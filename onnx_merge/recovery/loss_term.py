@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import log_expit, log_softmax
 
 from ..arrays import Array
-from ..graph.ops.tape import Tape
+from ..graph.ops.tape import MIN_DIVISOR, Tape
 from ..quality.parts import Part
 from ..quality.reference import Reference
 from ..quality.task import Task, probabilities, read
@@ -28,6 +28,7 @@ class LossTerm:
     squared: float  # the factor of the squared error
     divergence: float = 0.0  # the factor of the divergence
     temperature: float = 1.0  # what the scores are divided by before they become probabilities
+    any_scale: bool = False  # whether training compares the best multiple of the student's value, and not that itself
 
     @classmethod
     def of(cls, task: Task, part: Part, reference: Reference, weight: float, score_share: float) -> LossTerm | None:
@@ -80,8 +81,10 @@ class LossTerm:
             g = g - g.mean(part.axis, keepdims=True)
         return g
 
-    def write_gradient(self, tape: Tape, estimate: str, target: str) -> str:
-        """Add nodes that compute half the gradient of `errors` at the value `estimate`, and return its name."""
+    def write_gradient(self, tape: Tape, estimate: str, target: str, weight: str) -> str:
+        """Add nodes that compute half the gradient of the weighted `errors` at `estimate`, and return its name."""
+        if self.any_scale:
+            estimate = tape.Mul(estimate, _write_best_multiple(tape, estimate, target, weight))
         gradient = tape.Sub(estimate, target)
         if self.part.centred:
             gradient = tape.Sub(gradient, tape.ReduceMean(gradient, axes=[self.part.axis]))
@@ -90,13 +93,20 @@ class LossTerm:
             estimated = self._write_probabilities(tape, estimate)
             wanted = self._write_probabilities(tape, target)
             gradient = tape.Add(gradient, tape.Mul(tape.Sub(estimated, wanted), self.divergence / self.temperature))
-        return gradient
+        return tape.Mul(gradient, weight)
 
     def _write_probabilities(self, tape: Tape, scores: str) -> str:
         tempered = tape.Mul(scores, 1 / self.temperature)
         if self.part.link == "Softmax":
             return tape.Softmax(tempered, axis=self.part.axis)
         return tape.Sigmoid(tempered)
+
+
+def _write_best_multiple(tape: Tape, estimate: str, target: str, weight: str) -> str:
+    """Add nodes that compute the one number by which `estimate` comes nearest to `target`, and return its name."""
+    weighted = tape.Mul(estimate, weight)
+    square = tape.ReduceSum(tape.Mul(weighted, estimate), keepdims=0)
+    return tape.Div(tape.ReduceSum(tape.Mul(weighted, target), keepdims=0), tape.Max(square, MIN_DIVISOR))
 
 
 def _curvature(part: Part, scores: Array, weights: Array) -> float:

@@ -96,7 +96,8 @@ class _Trainer:
         """Train until the schedule ends or half its rounds stall, and return the best state."""
         total_steps = self._schedule.steps
         best_net = student
-        best_vector = self._weights.vector.copy()
+        start_vector = self._weights.vector.copy()
+        best_vector = start_vector.copy()
         best_ratio = 1.0
         last_ratio = 1.0
         stalls = 0
@@ -122,7 +123,12 @@ class _Trainer:
                 self._restart_more_slowly(best_vector)
             if stalls == SETTINGS.rounds // 2:
                 break
-        return best_net
+
+        # Few steps leave more noise in the weights than they gain. Halfway back, that noise costs a quarter as much.
+        self._weights.vector += start_vector
+        self._weights.vector /= 2
+        halfway, ratio = self._evaluate()
+        return halfway if halfway is not None and ratio < best_ratio else best_net
 
     def _take_step(self, step: int, shards: Iterator[Feed]) -> None:
         """Descend the gradient of the next shards, at a rate that warms up and then falls to zero."""

@@ -3,13 +3,19 @@
 import copy
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import assert_equivalent, build, dense, normal, relative_error, weights
 
 from onnx_merge import compress
+from onnx_merge.io.load import load
 from onnx_merge.methods.adam import Adam
+from onnx_merge.recovery import training
+from onnx_merge.recovery.loss_term import LossTerm
+from onnx_merge.runtime.engine import Engine
+from onnx_merge.runtime.gradient import Backward
 from onnx_merge.settings import EFFORTS
 
 DATA = normal(1200, 5)
@@ -59,6 +65,35 @@ def test_training_that_goes_wrong_returns_what_it_was_given(weight, monkeypatch)
     monkeypatch.setattr(Adam, "step", ruin)
     assert_equivalent(untrained().model, narrowed().model)
     assert steps
+
+
+def test_training_that_overshoots_is_taken_halfway(monkeypatch):
+    trained = []
+    step = Adam.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Adam, "step", lambda adam, *rest: step(adam, *rest) or trained.append(adam.values.copy()))
+        narrowed()
+
+    starts = []
+
+    def overshoot(adam, *_):
+        starts.append(adam.values.copy())
+        adam.values[:] = 2 * trained[-1] - starts[0]
+
+    monkeypatch.setattr(Adam, "step", overshoot)
+    monkeypatch.setattr(training, "DIVERGED", np.inf)
+    assert error(narrowed()) < 0.98 * error(untrained())
+
+
+@pytest.mark.parametrize(("any_scale", "has_gradient"), [(False, True), (True, False)])
+def test_an_inner_value_may_differ_by_a_factor_where_it_counts(any_scale, has_gradient):
+    net = load(build("(float[N,4] x) => (float[N,4] y)", "y = Neg(x)")).net
+    term = LossTerm(SimpleNamespace(centred=False, link=None), squared=1.0, any_scale=any_scale)
+    backward = Backward(Engine(), net, ["y"], ["x"], lambda tape, name: term.write_gradient(tape, name, "t", "w"))
+    x = normal(3, 4)
+    weight = np.float32([[1], [1], [0]])
+    gradients, _ = backward.run({"x": x, "t": np.where(weight, -2 * x, 9), "w": weight})
+    assert (np.abs(gradients["x"]).max() > 1e-4) == has_gradient
 
 
 @pytest.mark.parametrize("threads", [1, 2])
