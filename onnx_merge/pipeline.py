@@ -36,7 +36,7 @@ from .runtime.engine import Engine
 from .subgraphs import ModelView, make_view
 from .tracing import TracedModel, canonical_form, seen_through, trace
 
-SPEEDUP_CARE = 3  # times the usual rounds of timing, where the time decides whether a result is written
+SPEEDUP_CARE = 6  # times the usual rounds of timing, where the time decides whether a result is written
 
 
 @dataclass

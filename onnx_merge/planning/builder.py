@@ -12,7 +12,7 @@ from ..options import Options
 from ..passes.move import Move
 from ..quality.evaluator import Evaluator
 from ..recovery.distil import distil
-from ..recovery.factors import split_weight
+from ..recovery.factors import split_at_random
 from ..recovery.loss import Fitting, Loss, find_values_without_gradient
 from ..recovery.refit import refit
 from ..recovery.teacher import TeacherStats
@@ -22,7 +22,6 @@ from . import allocate
 from .reduction import Reduction
 
 LEAST_RIDGE = 1e-5  # is added to the user's `ridge`, so that 0 still solves
-TIMING_ROWS = 256  # of noise, from which a model that is only timed gets its factors
 
 
 class StudentBuilder:
@@ -69,7 +68,8 @@ class StudentBuilder:
         for move, sizes in steps:
             move.rewrite(student, sizes, teacher)
         if not fitted:
-            self._split_on_noise(student)
+            for weight in student.ranks:
+                split_at_random(student, weight, self.stats.fitting.rng("timing"))
         elif self._recovers:
             refit(teacher, self._start.alive, student, self._ridge)
         for move, sizes in steps:
@@ -118,12 +118,6 @@ class StudentBuilder:
             return
         for form in moves[0].emit(student, self.stats, loss):
             yield from self._emit_through(moves[1:], form, loss)
-
-    def _split_on_noise(self, student: Student) -> None:
-        for weight in student.ranks:
-            table, _ = weight.read(student.net)
-            noise = self.stats.fitting.rng("timing").standard_normal((TIMING_ROWS, table[0].size), np.float32)
-            split_weight(self.stats, student, weight, noise, None)
 
     def _restore_spared_layers(self, student: Student) -> None:
         """Undo the refit of the layers that the view spares, and take them out of training."""

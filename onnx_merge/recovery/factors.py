@@ -41,11 +41,18 @@ def fit_factors(
     rows = rows - np.average(rows, 0, row_weights).astype(np.float32)
     if row_weights is not None:
         rows *= np.sqrt(row_weights / row_weights.mean(), dtype=np.float32)[:, None]
-    matrix = table.reshape(units, inputs, -1, across).transpose(0, 3, 2, 1).reshape(units, across, -1)
+    matrix = _as_matrix(layer, table)
     weighted = fisher.weigh(matrix, kept)
     if across > 1:
         weighted = _column_root(x[:CORRELATION_ROWS]) @ weighted
     return lowrank.factorise(matrix.reshape(units * across, -1), weighted.reshape(units * across, -1), rows, rank)
+
+
+def _as_matrix(layer: Layer, table: Array) -> Array:
+    """Lay a table `[out, in, taps]` out as `[out, second taps, first taps · in]`."""
+    units, inputs, _ = table.shape
+    across = second_taps(layer)
+    return table.reshape(units, inputs, -1, across).transpose(0, 3, 2, 1).reshape(units, across, -1)
 
 
 def _column_root(x: Array) -> Array:
@@ -76,12 +83,29 @@ def split_weight(
     table, _ = weight.read(student.net)
     kept, _ = stats.structure.masks(layer, student.alive)
     factors = fit_factors(layer, table, stats.fisher_of(weight), kept, x, row_weights, student.ranks[weight])
-    rank = len(factors.first)
+    second = _replace_by_factors(student, weight, factors.first, factors.second)
     across = second_taps(layer)
-    first_taps = table.shape[2] // across
-    second_table = factors.second.reshape(len(table), across, rank).transpose(0, 2, 1)
-    first_layers, second = split(student.net, weight, windows.unflat(factors.first, first_taps), second_table)
-    student.layers |= {part.key: part for part in (*first_layers, *second.uses)}
-    student.actions.append(Action(MOVE, layer.name, f"rank {rank}, spatial" if across > 1 else f"rank {rank}"))
-    columns = x.reshape(len(x), first_taps, across, -1).transpose(0, 2, 1, 3).reshape(len(x) * across, -1)
+    columns = x.reshape(len(x), -1, across, table.shape[1]).transpose(0, 2, 1, 3).reshape(len(x) * across, -1)
     return second, (columns @ factors.first.T).reshape(len(x), -1)
+
+
+def split_at_random(student: Student, weight: Weight, rng: np.random.Generator) -> None:
+    """Replace a weight by factors that have the right shapes and ordinary values, for a student that is only timed."""
+    table, _ = weight.read(student.net)
+    matrix = _as_matrix(weight.lead, table)
+    matrix = matrix.reshape(-1, matrix.shape[2]).astype(np.float32)
+    first = rng.standard_normal((student.ranks[weight], matrix.shape[1]), np.float32) / matrix.shape[1] ** 0.5
+    _replace_by_factors(student, weight, first, matrix @ first.T)
+
+
+def _replace_by_factors(student: Student, weight: Weight, first: Array, second: Array) -> Weight:
+    """Write two factors, as `lowrank.Factors` holds them, in the place of a weight. Returns the second's weight."""
+    layer = weight.lead
+    rank = len(first)
+    across = second_taps(layer)
+    first_table = windows.unflat(first, layer.kernel.window.taps // across)
+    second_table = second.reshape(-1, across, rank).transpose(0, 2, 1)
+    first_layers, second_weight = split(student.net, weight, first_table, second_table)
+    student.layers |= {part.key: part for part in (*first_layers, *second_weight.uses)}
+    student.actions.append(Action(MOVE, layer.name, f"rank {rank}, spatial" if across > 1 else f"rank {rank}"))
+    return second_weight
