@@ -79,7 +79,7 @@ class Settings:
 
     # Choosing among plans
     mixtures: int = 3  # of all moves, that are built at most; each is planned with what those before have shown
-    least_promise: float = 0.9  # a further mixture must be expected to lose less than this share of the best so far
+    least_promise: float = 0.9  # a mixture must be expected to lose less than this share of the best other plan
     rival_loss: float = 1.5  # corrected predictions can be off by half, so a single move is built within this factor
     most_correction: float = 30.0  # of a move's predictions, either way; a plan that loses nothing would suggest any
     correction_pull: float = 0.2  # towards the other moves' corrections; it settles what few measurements leave open
@@ -109,6 +109,7 @@ class Settings:
     # The search for --speedup
     speed_timings: int = 7  # of models, for each goal
     speed_margin: float = 1.03  # keeps the noise of the last timing from failing a finished model
+    overshoot_charge: float = 2.0  # times the loss of a plan that is far faster than asked, so that a nearer one wins
     speed_retries: tuple[int, ...] = (3, 6)  # the powers of it that each further goal adds, after a model has failed
 
     # Int8: docs/int8.md

@@ -61,6 +61,10 @@ class Pricing:
         widths = [widths[options] for widths, options in zip(self._group_widths, kept)]
         return Pricing(self.cost, offers, effects, widths)
 
+    def reopened(self, choice: Array, factors: Array) -> Array:
+        """Turn a choice among the offers of `weighted(factors)` into the same choice among these offers."""
+        return np.where(np.isinf(factors), [len(offer.sizes) - 1 for offer in self.offers], choice)
+
     def __call__(self, choice: Array) -> float:
         groups = len(self._widths)
         widths = self._widths[range(groups), choice[:groups]]

@@ -70,9 +70,9 @@ class Contest:
     def winner(self, goal: Goal, first: Array | None = None) -> tuple[Array, Array] | None:
         """Return the best choice for a goal and the factors that gave it, or None if the goal is out of reach.
 
-        Mixtures are built as long as the corrected predictions promise a better one. The plan of a single move is
-        built unless it is expected to lose far more than the best so far. `first` is a mixture that is known to reach
-        the goal.
+        The plan that is expected to lose least is built next. A mixture must promise a clear gain, also over each
+        single move. The plan of a single move is built unless it is expected to lose far more than the best so far.
+        `first` is a mixture that is known to reach the goal, and is built in any case.
         """
         factors = self.factors
         choice = goal.meet(factors) if first is None else first
@@ -81,23 +81,30 @@ class Contest:
         if self._is_open.sum() < 2:
             return choice, factors
 
-        field = [self._enter(choice, factors)]
-        mixtures_left = SETTINGS.mixtures - 1
-        singles_left = [np.where(self._owners == move, 1.0, np.inf) for move in np.flatnonzero(self._is_open)]
+        def counted_loss(entrant: Entrant) -> float:
+            return self._charged_loss(entrant) * (SETTINGS.overshoot_charge if goal.overshoots(entrant.choice) else 1)
+
+        field = [] if first is None else [self._enter(first, factors)]
+        mixtures_left = SETTINGS.mixtures - len(field)
+        singles_left = {move: np.where(self._owners == move, 1.0, np.inf) for move in np.flatnonzero(self._is_open)}
         while True:
-            least = min(map(self._charged_loss, field))
-            singles_left.sort(key=lambda single: self._expected(goal.estimate(single), field))
-            if mixtures_left and self._expected(goal.estimate(self.factors), field) < SETTINGS.least_promise * least:
+            least = min(map(counted_loss, field), default=np.inf)
+            of_singles = {move: self._expected(goal.estimate(single), field) for move, single in singles_left.items()}
+            best_single = min(of_singles.values(), default=np.inf)
+            of_mixture = self._expected(goal.estimate(self.factors), field) if mixtures_left else np.inf
+            if of_mixture < SETTINGS.least_promise * min(least, best_single):
                 mixtures_left -= 1
-                factors = self.factors
-            elif singles_left and self._expected(goal.estimate(singles_left[0]), field) < SETTINGS.rival_loss * least:
-                factors = singles_left.pop(0)
+                entering = self.factors
+            elif best_single < SETTINGS.rival_loss * least:
+                entering = singles_left.pop(min(of_singles, key=of_singles.__getitem__))
             else:
                 break
-            choice = goal.meet(factors)
-            if choice is not None and not _is_among(choice, field):
-                field.append(self._enter(choice, factors))
-        best = min(field, key=self._charged_loss)
+            found = goal.meet(entering)
+            if found is not None and not _is_among(found, field):
+                field.append(self._enter(found, entering))
+        if not field:
+            return choice, factors
+        best = min(field, key=counted_loss)
         return best.choice, best.factors
 
     def _predicted(self, choice: Array) -> Array:

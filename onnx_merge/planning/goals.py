@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-
 from ..arrays import Array
 from . import allocate
 from .allocate import Limit
@@ -13,8 +11,8 @@ from .allocate import Limit
 class Goal(Protocol):
     """A size or a speed that a plan must reach.
 
-    Both methods take a factor for the predicted losses of each offer, `[offers]`. An infinite one closes the offer.
-    They return None if the open offers cannot reach the goal.
+    `estimate` and `meet` take a factor for the predicted losses of each offer, `[offers]`. An infinite one closes the
+    offer. They return None if the open offers cannot reach the goal.
     """
 
     def estimate(self, factors: Array) -> Array | None:
@@ -22,6 +20,9 @@ class Goal(Protocol):
 
     def meet(self, factors: Array) -> Array | None:
         """Return the choice of least loss that reaches the goal."""
+
+    def overshoots(self, choice: Array) -> bool:
+        """Tell whether a choice from `meet` goes further past the goal than the user would expect."""
 
 
 class Budget:
@@ -40,12 +41,14 @@ class Budget:
             self._found[key] = self._solve(factors)
         return self._found[key]
 
+    def overshoots(self, choice: Array) -> bool:
+        return False  # a budget is only a ceiling
+
     def _solve(self, factors: Array) -> Array | None:
         limits = weighted(self._limits, factors)
         if not allocate.fits(limits, allocate.cheapest(limits)):
             return None
-        offers = self._limits[0].cost.offers
-        return np.where(np.isinf(factors), allocate.unchanged(offers), allocate.within_budget(limits))
+        return self._limits[0].cost.reopened(allocate.within_budget(limits), factors)
 
 
 def weighted(limits: Sequence[Limit], factors: Array) -> list[Limit]:

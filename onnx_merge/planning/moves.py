@@ -58,7 +58,7 @@ class Moves:
         """Whether a move other than narrowing has anything to offer."""
         return any(offer.is_open for move in self.moves[1:] for offer in move.offers)
 
-    @property
+    @cached_property
     def can_keep_weights(self) -> bool:
         """Whether a move that needs no refit has anything to offer, and no widths are dictated that would need one."""
         structure = self._model.structure

@@ -69,6 +69,9 @@ class SpeedGoal:
         self._budget = Budget([Limit(self._time, self._time(choice) * self.speed(choice) / self._aim)])
         return choice
 
+    def overshoots(self, choice: Array) -> bool:
+        return self.speed(choice) > self._aim * SETTINGS.speed_margin**2
+
     @property
     def _aim(self) -> float:
         """The middle of the speed-ups that are near enough to the goal."""
@@ -76,7 +79,7 @@ class SpeedGoal:
 
     def _smallest(self, factors: Array) -> Array:
         smallest = allocate.cheapest([Limit(self._time.weighted(factors), self._time.whole)])
-        return np.where(np.isinf(factors), self._unchanged, smallest)
+        return self._time.reopened(smallest, factors)
 
     def _next_choice(self, tried: list[Array], factors: Array) -> Array | None:
         """Return the choice to time next, or None if one of those `tried` is near enough to the goal."""

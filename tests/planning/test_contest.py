@@ -14,6 +14,7 @@ from onnx_merge.costs.terms import Cost, Term
 from onnx_merge.planning.allocate import Limit
 from onnx_merge.planning.contest import Contest
 from onnx_merge.planning.goals import Budget
+from onnx_merge.settings import SETTINGS
 
 SHARES = np.linspace(0.2, 1, 17)  # of the work, that each move can leave
 NAMES = ["narrow", "factor", "resolution"]
@@ -41,6 +42,13 @@ def test_right_predictions_cost_one_build():
     assert len(planner.entrants) == 1
 
 
+def test_a_mixture_that_promises_little_gives_way_to_the_single_move():
+    planner, goal, _ = contest([12, 1, 100], [12, 1, 100])
+    choice, _ = planner.winner(goal)
+    assert SHARES[choice] == pytest.approx([1, 0.5, 1])
+    assert len(planner.entrants) == 1
+
+
 def test_predictions_that_are_ten_times_too_low_are_corrected():
     planner, goal, loss = contest([0.1, 0.1, 1], [1, 1, 1])
     choice, _ = planner.winner(goal)
@@ -54,6 +62,15 @@ def test_a_single_move_wins_where_mixing_hurts():
     planner, goal, _ = contest([1, 1, 0.8], [1, 1, 0.8], interaction=0.3)
     choice, _ = planner.winner(goal)
     assert SHARES[choice] == pytest.approx([1, 1, 0.5])
+
+
+@pytest.mark.parametrize(("loss_of_resolution", "winner"), [(0.8, [1, 0.5, 1]), (0.4, [1, 1, 0.5])])
+def test_a_plan_that_overshoots_must_lose_far_less(loss_of_resolution, winner, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "mixtures", 0)
+    weights = [100, 1, loss_of_resolution]
+    planner, goal, _ = contest(weights, weights)
+    goal.overshoots = lambda choice: SHARES[choice[2]] < 1
+    assert SHARES[planner.winner(goal)[0]] == pytest.approx(winner)
 
 
 def test_without_data_deleting_units_counts_for_more():

@@ -1,4 +1,4 @@
-"""Finds the parts of attention in a graph: what mixes the values, its Softmax, the width of its heads, and uniform masks."""
+"""Finds the parts of attention in a graph: what mixes the values, its Softmax, its keys' width, and uniform masks."""
 
 from ..core.net import Net, Node
 from ..ops import Trait, is_pointwise, op_types

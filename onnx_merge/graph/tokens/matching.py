@@ -67,7 +67,7 @@ class Matching:
         return builder.Concat(builder.Gather(builder.Flatten(name, axis=2), self._untouched), targets, axis=1)
 
     def sizes(self, name: str, element_type: int) -> str:
-        """Return the sizes after a value is merged. A target counts for less, the less its tokens agree in direction."""
+        """Return the sizes after a value is merged. A target counts for less if its tokens differ in direction."""
         builder = self._builder
         gains = builder.Squeeze(self._gains(name, element_type), axes=[2])
         of_targets = builder.Max(builder.Div(self._grown, builder.Mul(gains, gains)), _float_scalar(builder, 1))

@@ -5,12 +5,12 @@ from ..core.export import export
 from ..core.net import Net
 from ..core.storage import storage_type
 from ..layers.readers import new_biases, readers
+from ..pictures.region import PICTURE_RANK
 from .groups import Group, Structure
 
 COPIED = "narrowing it would copy a shared weight, and make the model larger"
 GROWS = "deleting its dead units would make the model larger"
 NAME_BYTES = 256  # for the names and shape arithmetic that one edit adds
-RESIZE_SCALES = 4  # the floats that a Resize of a picture may be given
 BIAS_BYTES = 8  # for one element of a new bias, in the widest float type
 
 
@@ -43,8 +43,8 @@ def excess(structure: Structure, net: Net) -> str | None:
     before = export(structure.net)
     after = export(net)
     bias_elements = sum(layer.units for layer in new_biases(structure))
-    resizes = sum(node.op == "Resize" for node in net.nodes.values())
-    if after.params > before.params + bias_elements + RESIZE_SCALES * resizes:
+    resizes = sum(node.op == "Resize" for node in net.nodes.values())  # each may be given a scale for each axis
+    if after.params > before.params + bias_elements + PICTURE_RANK * resizes:
         return f"from {before.params:,} to {after.params:,} parameters"
 
     added_nodes = len(net.nodes) - len(structure.net.nodes)
