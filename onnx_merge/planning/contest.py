@@ -99,7 +99,7 @@ class Contest:
                 entering = singles_left.pop(min(of_singles, key=of_singles.__getitem__))
             else:
                 break
-            found = goal.meet(entering)
+            found = choice if np.array_equal(entering, factors) else goal.meet(entering)
             if found is not None and not _is_among(found, field):
                 field.append(self._enter(found, entering))
         if not field:

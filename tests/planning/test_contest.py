@@ -38,8 +38,11 @@ def contest(predicted, true, is_real=True, interaction=0.0):
 
 def test_right_predictions_cost_one_build():
     planner, goal, _ = contest([1, 1, 1], [1, 1, 1])
-    planner.winner(goal)
-    assert len(planner.entrants) == 1
+    searches = []
+    counted = SimpleNamespace(estimate=goal.estimate, overshoots=goal.overshoots)
+    counted.meet = lambda factors: searches.append(factors) or goal.meet(factors)
+    planner.winner(counted)
+    assert len(planner.entrants) == len(searches) == 1
 
 
 def test_a_mixture_that_promises_little_gives_way_to_the_single_move():
