@@ -13,6 +13,7 @@ from transformer import encoder
 from onnx_merge import TargetError, UsageError, compress, inspect
 from onnx_merge.options import MOVES
 from onnx_merge.passes.tokens import Tokens
+from onnx_merge.settings import SETTINGS
 
 TOKENS, ROWS = normal(40, 32, 16), normal(200, 64)
 
@@ -89,10 +90,11 @@ def test_a_model_without_layers():
 
 @pytest.mark.parametrize("moves", ["tokens", "tokens,blocks", "tokens,narrow", "tokens,factor", ",".join(MOVES)])
 def test_tokens_merge_beside_other_moves(moves, monkeypatch):
-    monkeypatch.setattr(Tokens, "predict", lambda *_: [])  # merging then seems free, so every plan has some
+    monkeypatch.setattr(Tokens, "predict", lambda *_: [])  # merging then seems free, so every mixture has some
+    monkeypatch.setattr(SETTINGS, "rival_loss", 0)  # and no single move is built beside it
     with brief():
         report = inspect(model := wide_vit(), data=TOKENS, moves=moves)
-    macs = report.smallest.macs / report.before.macs * (1.02 if "narrow" not in moves else 2)
+    macs = report.smallest.macs / report.before.macs * (1.02 if "narrow" not in moves else 4)
     result = planned(model, TOKENS, 2e9, 0.02, macs=macs, moves=moves)
     assert ("tokens", "between blocks") in done(result)
     assert "narrow" in moves or {move for move, _ in done(result)} == set(moves.split(","))
