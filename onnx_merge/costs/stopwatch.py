@@ -12,6 +12,8 @@ from ..arrays import Feed
 from ..runtime.engine import Engine, Session
 
 SECONDS = 0.02  # of one round
+TURN_SHARE = 0.2  # of those, for the runs of one model in a row; a small one needs several to fill the caches
+COLD_RUN_SHARE = 2  # times those: a run this long gains nothing from the caches, so one is enough
 ROUNDS = 5
 LEAST_ROUNDS = 3  # for slow models
 PATIENCE = 2.0  # seconds, after which a model counts as slow
@@ -36,7 +38,7 @@ def latencies(
 
 
 def _round(sessions: list[Session], feed: Feed) -> dict[Session, float]:
-    """Return each session's median milliseconds. They take turns at every run, so that other load slows both alike."""
+    """Return each session's median milliseconds. They take short turns, so that other load slows both alike."""
     times: dict[Session, list[float]] = {session: [] for session in sessions}
     end = perf_counter() + SECONDS
     while True:
@@ -48,14 +50,15 @@ def _round(sessions: list[Session], feed: Feed) -> dict[Session, float]:
 
 
 def _milliseconds(session: Session, feed: Feed) -> float:
-    """Time one run. A quick model is timed on its second, once it has the caches back from the other."""
-    for _ in range(2):
+    """Time one turn of a model. Only its later runs count, once it has the caches back from the other model."""
+    times: list[float] = []
+    while True:
         start = perf_counter()
         session.run(feed)
-        spent = perf_counter() - start
-        if spent > SECONDS / 10:
-            break
-    return 1000 * spent
+        times.append(perf_counter() - start)
+        least_seconds = SECONDS * (TURN_SHARE if len(times) > 1 else COLD_RUN_SHARE)
+        if sum(times) >= least_seconds:
+            return 1000 * median(times[len(times) // 2 :])
 
 
 def profile(engine: Engine, model: bytes | Path, feed: Feed, names: Collection[str]) -> dict[str, float]:

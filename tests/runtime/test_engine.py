@@ -43,6 +43,29 @@ def test_a_machine_that_slows_down_leaves_the_latency_ratio_alone(monkeypatch):
     assert low <= middle <= high
 
 
+@pytest.mark.parametrize("seconds", [4e-5, 3e-3])
+def test_a_model_is_timed_once_it_has_the_caches_back(seconds, monkeypatch):
+    now = 0.0
+    last = []
+
+    class CachedSession:
+        """Runs take twice as long for the first half millisecond after those of another session."""
+
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def run(self, feed):
+            nonlocal now
+            if self not in last:
+                last[:] = [self, now]
+            now += self.seconds * (2 if now - last[1] < 5e-4 else 1)
+
+    monkeypatch.setattr(stopwatch, "SECONDS", 0.02)
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now)
+    (before, after), _ = stopwatch.latencies(CachedSession(0.01), CachedSession(seconds), {})
+    assert (before, after) == pytest.approx((10, 1000 * seconds))
+
+
 @pytest.mark.parametrize("provider", ["CUDA", "TensorrtExecutionProvider"])
 def test_a_missing_gpu_provider_names_the_steps(provider, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
